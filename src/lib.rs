@@ -1,0 +1,4 @@
+//! A drop-in replacement for the Kubernetes CSI external-attacher sidecar.
+
+mod config;
+mod volume;

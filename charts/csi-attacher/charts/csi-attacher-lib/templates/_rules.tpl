@@ -1,0 +1,59 @@
+{{/* The sidecar's rules for a ClusterRole. `secrets` and `events` are off unless true. */}}
+{{- define "csi-attacher-lib.clusterRules" -}}
+{{- include "csi-attacher-lib.checkKeys" (dict "template" "clusterRules" "given" . "known" (list "secrets" "events")) }}
+{{- range $key, $value := . }}
+{{- /* The text "false" would count as true, and grant the rule. */}}
+{{- if not (or (kindIs "bool" $value) (kindIs "invalid" $value)) }}
+{{- fail (printf "csi-attacher-lib.clusterRules: %s must be a boolean" $key) }}
+{{- end }}
+{{- end -}}
+- apiGroups: [""]
+  resources: [persistentvolumes]
+  verbs: [get, list, watch, patch]
+- apiGroups: [storage.k8s.io]
+  resources: [volumeattachments]
+  verbs: [get, list, watch, patch]
+- apiGroups: [storage.k8s.io]
+  resources: [volumeattachments/status]
+  verbs: [patch]
+- apiGroups: [storage.k8s.io]
+  resources: [csinodes]
+  verbs: [get, list, watch]
+{{- if .secrets }}
+- apiGroups: [""]
+  resources: [secrets]
+  verbs: [get]
+{{- end }}
+{{- if .events }}
+- apiGroups: [""]
+  resources: [events]
+  verbs: [create, patch]
+{{- end }}
+{{- end }}
+
+{{/* The sidecar's rules for a Role in the pod's namespace: this driver's Lease and no other. */}}
+{{- define "csi-attacher-lib.leaseRules" -}}
+{{- include "csi-attacher-lib.checkKeys" (dict "template" "leaseRules" "given" . "known" (list "driverName")) }}
+{{- $driver := required "csi-attacher-lib.leaseRules: driverName is required" .driverName -}}
+- apiGroups: [coordination.k8s.io]
+  resources: [leases]
+  resourceNames: ["external-attacher-leader-{{ regexReplaceAll "[^a-zA-Z0-9-]" $driver "-" }}"]
+  verbs: [get, list, watch, update]
+{{- /* RBAC cannot limit a create by name. */}}
+- apiGroups: [coordination.k8s.io]
+  resources: [leases]
+  verbs: [create]
+{{- end }}
+
+{{/* The rules for a ClusterRole of those who run `csi-attacher status`. */}}
+{{- define "csi-attacher-lib.readerRules" -}}
+- apiGroups: [""]
+  resources: [pods, nodes, persistentvolumeclaims, persistentvolumes]
+  verbs: [get, list]
+- apiGroups: [storage.k8s.io]
+  resources: [volumeattachments, csinodes, csidrivers]
+  verbs: [get, list]
+- apiGroups: [coordination.k8s.io]
+  resources: [leases]
+  verbs: [get, list]
+{{- end }}

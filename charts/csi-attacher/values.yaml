@@ -1,0 +1,68 @@
+attacher:
+  # Required. No image is published: docs/install.md says how to build and push one.
+  image: ""
+  # Added after --csi-address, --http-endpoint and --leader-election.
+  args: []
+  env: []
+  # Metrics and probes. Change it if the driver listens there too.
+  port: 9810
+  # Empty means requests of 10m CPU and 32Mi, and a limit of 128Mi.
+  resources: {}
+
+# The driver's container. It must listen on /csi/csi.sock, which CSI_ENDPOINT names.
+driver:
+  # Required. What the driver answers to GetPluginInfo.
+  name: ""
+  # Required.
+  image: ""
+  command: []
+  args: []
+  env: []
+  volumeMounts: []
+  resources: {}
+  livenessProbe: {}
+
+# Further containers, such as csi-provisioner. Each gets /csi and the sidecar's securityContext.
+sidecars: []
+volumes: []
+
+replicas: 2
+
+pod:
+  # The uid and gid of every container, so that all can open the socket. null leaves it to the platform.
+  runAsUser: 65532
+  labels: {}
+  annotations: {}
+  imagePullSecrets: []
+  priorityClassName: ""
+  nodeSelector: {}
+  tolerations: []
+  # Without a podAntiAffinity here, replicas prefer different nodes and zones.
+  affinity: {}
+
+serviceAccount:
+  annotations: {}
+
+rbac:
+  # Read any Secret by name. Needed when PVs have a controllerPublishSecretRef.
+  secrets: false
+  # Write Events for failed calls, long waits and drift repairs.
+  events: true
+  # Further rules, for the driver and the other sidecars: cluster-wide, and in the release's namespace.
+  clusterRules: []
+  namespaceRules: []
+
+csiDriver:
+  create: false
+  spec:
+    attachRequired: true
+
+# Both objects need the Prometheus Operator's CRDs.
+monitoring:
+  serviceMonitor: false
+  prometheusRule: false
+  # For your Prometheus's selectors.
+  labels: {}
+
+# Whole objects, installed as they are written: a node DaemonSet, a StorageClass.
+extraObjects: []

@@ -1,6 +1,17 @@
 //! Flags in Go's syntax, into one checked [`Config`].
 
-use std::{collections::BTreeMap, num::NonZeroUsize, path::PathBuf, time::Duration};
+mod check;
+mod flags;
+mod gates;
+mod help;
+mod syntax;
+#[cfg(test)]
+mod tests;
+mod values;
+
+use std::{collections::BTreeMap, ffi::OsString, num::NonZeroUsize, path::PathBuf, time::Duration};
+
+pub(crate) use self::help::help;
 
 /// Everything that the flags decide, checked.
 #[derive(Clone, Debug, PartialEq)]
@@ -26,6 +37,57 @@ pub struct Config {
     pub(crate) max_grpc_log_length: Option<NonZeroUsize>,
     pub(crate) election: Option<Election>,
     pub(crate) http: Option<Http>,
+    pub(crate) logging: Logging,
+    /// What was accepted but ignored or adjusted, to be logged at the start.
+    pub(crate) warnings: Vec<String>,
+}
+
+impl Config {
+    /// Reads a command line in Go's flag syntax, without the program's name.
+    ///
+    /// ```
+    /// let config = csi_attacher::Config::from_args(["--csi-address=/csi/csi.sock", "-v", "2"]);
+    /// assert!(config.is_ok());
+    /// ```
+    ///
+    /// # Errors
+    ///
+    /// For an unknown flag, a bad value, flags that contradict each other, `--help` and `--version`.
+    pub fn from_args(
+        args: impl IntoIterator<Item = impl Into<OsString>>,
+    ) -> Result<Self, ConfigError> {
+        let args = args.into_iter().map(Into::into).collect();
+        syntax::parse(args)
+            .and_then(check::check)
+            .map_err(ConfigError)
+    }
+}
+
+/// Why a command line gave no [`Config`]. The message names the flag.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[error(transparent)]
+pub struct ConfigError(pub(crate) Refusal);
+
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+pub(crate) enum Refusal {
+    #[error("--help was given")]
+    Help,
+    #[error("--version was given")]
+    Version,
+    /// An unknown flag or a bad value, which exits 2.
+    #[error("{0}")]
+    Usage(String),
+    /// Good values that do not go together, which exits 1.
+    #[error("{0}")]
+    Conflict(&'static str),
+}
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub(crate) struct Logging {
+    pub json: bool,
+    pub verbosity: u32,
+    /// Patterns for modules, each with its own verbosity. The first match counts.
+    pub modules: Vec<(String, u32)>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -53,4 +115,22 @@ pub(crate) struct Http {
     pub metrics_path: String,
     /// Whether `/healthz/leader-election` exists.
     pub election_route: bool,
+}
+
+impl Http {
+    /// The address's host, which is empty for every interface, and its port.
+    pub(crate) fn host_and_port(&self) -> Option<(&str, u16)> {
+        let (host, port) = self.address.rsplit_once(':')?;
+        let host = match host.strip_prefix('[') {
+            Some(bracketed) => bracketed.strip_suffix(']')?,
+            None if host.contains(':') => return None,
+            None => host,
+        };
+        let port = if port.is_empty() {
+            0
+        } else {
+            port.parse().ok()?
+        };
+        Some((host, port))
+    }
 }

@@ -1,0 +1,48 @@
+//! The text of `--help`.
+
+use super::flags::{GROUPS, IGNORED};
+
+const WIDTH: usize = 80;
+
+const INTRODUCTION: &str = "\
+Attaches and detaches the volumes of a CSI driver, as VolumeAttachments ask.
+
+Usage:
+  csi-attacher [flags]          Run the sidecar
+  csi-attacher status [flags]   Show what is waiting, and why
+  csi-attacher check [flags]    Check an installation
+
+Flags use Go's syntax: one dash or two, and a value after = or a space. A bool
+takes its value only after =. The two subcommands have their own --help.
+";
+
+pub(crate) fn help() -> String {
+    let mut text = String::from(INTRODUCTION);
+    for group in GROUPS {
+        text += &format!("\n{}:\n", group.title);
+        for flag in group.flags {
+            text += &match (flag.value, flag.default) {
+                ("", _) => format!("  --{}\n", flag.name),
+                (value, "") => format!("  --{} <{value}>\n", flag.name),
+                (value, default) => format!("  --{} <{value}>  (default {default})\n", flag.name),
+            };
+            text += &wrap("      ", flag.help.split(' '));
+        }
+    }
+    text += "\nAccepted with a warning, and without effect:\n";
+    let ignored = IGNORED.iter().flat_map(|flags| flags.names);
+    text += &wrap("  ", ignored.map(|name| format!("--{name}")));
+    text
+}
+
+fn wrap(indent: &str, words: impl Iterator<Item = impl AsRef<str>>) -> String {
+    let mut lines: Vec<String> = Vec::new();
+    for word in words {
+        let word = word.as_ref();
+        match lines.last_mut() {
+            Some(line) if line.len() + 1 + word.len() <= WIDTH => line.extend([" ", word]),
+            _ => lines.push(format!("{indent}{word}")),
+        }
+    }
+    lines.join("\n") + "\n"
+}

@@ -1,0 +1,79 @@
+//! The syntax of Go's `flag` package.
+
+use std::{ffi::OsString, vec};
+
+use super::{
+    Refusal,
+    flags::{self, Given, IGNORED},
+};
+
+pub(super) fn parse(args: Vec<OsString>) -> Result<Given, Refusal> {
+    let mut given = Given::default();
+    for flag in flags::all().filter(|flag| !flag.default.is_empty()) {
+        (flag.set)(&mut given, flag.default)
+            .map_err(|why| invalid(flag.name, flag.default, why))?;
+    }
+    let not_text = |arg| Refusal::Usage(format!("the argument {arg:?} is not UTF-8"));
+    let args = args
+        .into_iter()
+        .map(|arg| arg.into_string().map_err(not_text));
+    let mut args = args.collect::<Result<Vec<_>, _>>()?.into_iter();
+
+    let mut dropped = Vec::new();
+    while let Some(arg) = args.next() {
+        if arg == "--" {
+            break;
+        }
+        let Some(flag) = arg.strip_prefix('-').filter(|rest| !rest.is_empty()) else {
+            dropped.push(arg);
+            break;
+        };
+        read_flag(
+            &mut given,
+            flag.strip_prefix('-').unwrap_or(flag),
+            &mut args,
+        )?;
+    }
+    dropped.extend(args);
+    if !dropped.is_empty() {
+        given.warnings.push(format!(
+            "Ignoring the arguments {dropped:?}: flags end at the first argument that is not one, \
+             and a bool takes its value only after ="
+        ));
+    }
+    Ok(given)
+}
+
+fn read_flag(
+    given: &mut Given,
+    arg: &str,
+    rest: &mut vec::IntoIter<String>,
+) -> Result<(), Refusal> {
+    let (name, attached) = match arg.split_once('=') {
+        Some((name, value)) => (name, Some(value)),
+        None => (arg, None),
+    };
+    let mut value = |is_bool: bool| match attached {
+        Some(value) => Ok(value.to_owned()),
+        None if is_bool => Ok("true".to_owned()),
+        None => (rest.next()).ok_or_else(|| Refusal::Usage(format!("--{name} needs a value"))),
+    };
+    if let Some(flag) = flags::all().find(|flag| flag.name == name) {
+        let value = value(flag.value.is_empty())?;
+        (flag.set)(given, &value).map_err(|why| invalid(name, &value, why))
+    } else if let Some(ignored) = IGNORED.iter().find(|flags| flags.names.contains(&name)) {
+        let value = value(ignored.is_bool)?;
+        let warning = format!("--{name} has no effect: {}", ignored.reason);
+        given.warnings.push(warning);
+        (ignored.check)(&value).map_err(|why| invalid(name, &value, why))
+    } else if matches!(name, "h" | "help") {
+        Err(Refusal::Help)
+    } else {
+        let name = name.escape_debug();
+        Err(Refusal::Usage(format!("unknown flag --{name}")))
+    }
+}
+
+pub(super) fn invalid(name: &str, value: &str, why: &str) -> Refusal {
+    Refusal::Usage(format!("invalid value {value:?} for --{name}: {why}"))
+}

@@ -1,0 +1,168 @@
+//! One connection to the API server: TCP, the fence, a proxy if there is one, then TLS.
+
+use std::{net::IpAddr, time::Duration};
+
+use anyhow::{Context, bail};
+use http::Uri;
+use hyper::rt::{Read, Write};
+use hyper_util::{
+    client::{
+        legacy::connect::{
+            Connected, Connection, HttpConnector,
+            proxy::{SocksV5, Tunnel},
+        },
+        proxy::matcher::Matcher,
+    },
+    rt::TokioIo,
+};
+use kube::client::ConfigExt;
+use tokio::net::TcpStream;
+use tower::{BoxError, Service, ServiceExt, util::BoxCloneSyncService};
+
+use crate::fence::{Fence, FencedStream};
+
+/// For TCP alone, shared between the addresses of a name.
+const TCP_TIMEOUT: Duration = Duration::from_secs(10);
+/// For all of it, handshakes included.
+const DIAL_TIMEOUT: Duration = Duration::from_secs(20);
+const KEEPALIVE_IDLE: Duration = Duration::from_secs(15);
+const KEEPALIVE_INTERVAL: Duration = Duration::from_secs(5);
+const KEEPALIVE_PROBES: u32 = 3;
+
+/// Boxed, so that each kind of proxy does not add a copy of hyper to the binary.
+pub(super) type Connector = BoxCloneSyncService<Uri, Box<dyn Link>, BoxError>;
+
+pub(super) trait Link: Read + Write + Send + Unpin {}
+
+impl<T: Read + Write + Send + Unpin> Link for T {}
+
+impl Connection for Box<dyn Link> {
+    fn connected(&self) -> Connected {
+        Connected::new()
+    }
+}
+
+pub(super) fn connector(config: &kube::Config, fence: Fence) -> anyhow::Result<Connector> {
+    let mut connector = tcp(fence);
+    if let Some(proxy) = &config.proxy_url {
+        connector = through_proxy(connector, proxy, config)?;
+    }
+    let connector = tls(connector, config)?;
+    Ok(Connector::new(connector.map_future(|dialing| async {
+        let timed = tokio::time::timeout(DIAL_TIMEOUT, dialing).await;
+        timed.unwrap_or_else(|_| Err("the handshake with the API server timed out".into()))
+    })))
+}
+
+fn tcp(fence: Fence) -> Connector {
+    let mut tcp = HttpConnector::new();
+    tcp.enforce_http(false);
+    tcp.set_nodelay(true);
+    tcp.set_connect_timeout(Some(TCP_TIMEOUT));
+    tcp.set_keepalive(Some(KEEPALIVE_IDLE));
+    tcp.set_keepalive_interval(Some(KEEPALIVE_INTERVAL));
+    tcp.set_keepalive_retries(Some(KEEPALIVE_PROBES));
+    // Keepalive is silent while data waits for its acknowledgement.
+    #[cfg(target_os = "linux")]
+    tcp.set_tcp_user_timeout(Some(KEEPALIVE_IDLE + KEEPALIVE_INTERVAL * KEEPALIVE_PROBES));
+    boxed(tcp.map_response(|stream: TokioIo<TcpStream>| {
+        TokioIo::new(FencedStream::new(stream.into_inner(), fence))
+    }))
+}
+
+fn tls(inner: Connector, config: &kube::Config) -> anyhow::Result<Connector> {
+    let connector = config.rustls_https_connector_with_connector(inner);
+    Ok(boxed(connector.context("cannot set up TLS")?))
+}
+
+fn through_proxy(tcp: Connector, url: &Uri, config: &kube::Config) -> anyhow::Result<Connector> {
+    // The URL may hold a password, so no message repeats it.
+    let matcher = Matcher::builder().all(url.to_string()).build();
+    let Some(proxy) = matcher.intercept(&config.cluster_url) else {
+        bail!("the proxy's URL must start with http://, https:// or socks5://");
+    };
+    let address = proxy.uri().clone();
+    let tunnel = |inner| {
+        let tunnel = Tunnel::new(address.clone(), inner);
+        boxed(match proxy.basic_auth() {
+            Some(credentials) => tunnel.with_auth(credentials.clone()),
+            None => tunnel,
+        })
+    };
+    Ok(match address.scheme_str() {
+        Some("http") => tunnel(tcp),
+        Some("https") => {
+            let mut for_proxy = config.clone();
+            for_proxy.tls_server_name = None;
+            tunnel(tls(tcp, &for_proxy)?)
+        }
+        Some("socks5" | "socks5h") => {
+            let socks = SocksV5::new(address.clone(), tcp);
+            boxed(
+                match proxy.raw_auth() {
+                    Some((user, password)) => socks.with_auth(user.into(), password.into()),
+                    None => socks,
+                }
+                .map_err(|error| format!("SOCKS proxy: {error}")),
+            )
+        }
+        _ => bail!("the proxy's URL must start with http://, https:// or socks5://"),
+    })
+}
+
+fn boxed<S>(connector: S) -> Connector
+where
+    S: Service<Uri> + Clone + Send + Sync + 'static,
+    S::Response: Link + 'static,
+    S::Error: Into<BoxError>,
+    S::Future: Send + 'static,
+{
+    let connector = connector.map_response(|link| Box::new(link) as Box<dyn Link>);
+    Connector::new(connector.map_err(Into::into))
+}
+
+/// Go's rules: the variable of the server's scheme, unless `NO_PROXY` matches or it is loopback.
+pub(super) fn proxy_from_environment(
+    server: &Uri,
+    variable: impl Fn(&str) -> Option<String>,
+) -> anyhow::Result<Option<Uri>> {
+    let either_case = |name: &str| {
+        let values = [variable(name), variable(&name.to_ascii_lowercase())];
+        values.into_iter().flatten().find(|value| !value.is_empty())
+    };
+    let name = match server.scheme_str() {
+        Some("http") => "HTTP_PROXY",
+        _ => "HTTPS_PROXY",
+    };
+    let Some(proxy) = either_case(name) else {
+        return Ok(None);
+    };
+    let host = server.host().unwrap_or_default().trim_matches(['[', ']']);
+    if host == "localhost" || host.parse().is_ok_and(|ip: IpAddr| ip.is_loopback()) {
+        return Ok(None);
+    }
+    let exempt = either_case("NO_PROXY").unwrap_or_default();
+    if is_exempt(server, &exempt) {
+        return Ok(None);
+    }
+    let url = proxy
+        .parse()
+        .with_context(|| format!("{name} is not a URL"))?;
+    Ok(Some(url))
+}
+
+/// hyper-util matches domains and networks. Go also knows `*.domain`, `host:port`, and `*` for IPs.
+fn is_exempt(server: &Uri, no_proxy: &str) -> bool {
+    let default_port = if server.scheme_str() == Some("http") {
+        80
+    } else {
+        443
+    };
+    let port = format!(":{}", server.port_u16().unwrap_or(default_port));
+    no_proxy.split(',').map(str::trim).any(|entry| {
+        let host = entry.strip_suffix(&port).unwrap_or(entry);
+        let host = host.trim_start_matches('*').trim_matches(['[', ']']);
+        let matcher = Matcher::builder().all("http://proxy").no(host).build();
+        entry == "*" || (!host.is_empty() && matcher.intercept(server).is_none())
+    })
+}

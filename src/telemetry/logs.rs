@@ -1,0 +1,118 @@
+//! Log lines on stderr, as klog writes them.
+//!
+//! | Event | Verbosity |
+//! | --- | --- |
+//! | `error!`, `warn!`, `info!` | 0 |
+//! | `debug!` | 2 |
+//! | `trace!` | 4 |
+//! | `trace!` with the target `csi_attacher::grpc` | 5 |
+//!
+//! Spans are off: an event carries all of its fields. Other crates' events are off too, because
+//! kube logs whole replies, Secrets among them.
+
+mod line;
+#[cfg(test)]
+mod tests;
+
+use std::io::{self, Write};
+
+use tracing::{Event, Level, Metadata, Subscriber, level_filters::LevelFilter, span};
+
+use self::line::Line;
+pub(crate) use self::line::with_causes;
+use crate::config::Logging;
+
+const CRATE: &str = "csi_attacher";
+const GRPC_TARGET: &str = "csi_attacher::grpc";
+
+/// Installs the process's subscriber, unless it has one.
+pub(crate) fn init(config: &Logging) {
+    let _ = tracing::subscriber::set_global_default(Logger {
+        config: config.clone(),
+        // One write keeps a line whole. A closed stderr is no reason to stop attaching.
+        sink: |line: &str| drop(io::stderr().write_all(line.as_bytes())),
+    });
+}
+
+struct Logger<S> {
+    config: Logging,
+    sink: S,
+}
+
+impl<S: Fn(&str) + 'static> Subscriber for Logger<S> {
+    /// tracing asks once per call site and keeps the answer.
+    fn enabled(&self, site: &Metadata<'_>) -> bool {
+        if site.is_span() || site.target().split("::").next() != Some(CRATE) {
+            return false;
+        }
+        let for_module = self.config.modules.iter().find(|(pattern, _)| {
+            let mut modules = source(site).trim_end_matches(".rs").split('/');
+            modules.any(|module| matches(pattern.as_bytes(), module.as_bytes()))
+        });
+        let allowed = for_module.map_or(0, |(_, level)| *level);
+        verbosity(site) <= allowed.max(self.config.verbosity)
+    }
+
+    fn max_level_hint(&self) -> Option<LevelFilter> {
+        let levels = self.config.modules.iter().map(|(_, level)| *level);
+        Some(match levels.fold(self.config.verbosity, u32::max) {
+            0..2 => LevelFilter::INFO,
+            2..4 => LevelFilter::DEBUG,
+            4.. => LevelFilter::TRACE,
+        })
+    }
+
+    fn event(&self, event: &Event<'_>) {
+        let line = Line::new(event, jiff::Timestamp::now());
+        (self.sink)(&if self.config.json {
+            line.json()
+        } else {
+            line.text()
+        });
+    }
+
+    fn new_span(&self, _: &span::Attributes<'_>) -> span::Id {
+        span::Id::from_u64(1)
+    }
+
+    fn record(&self, _: &span::Id, _: &span::Record<'_>) {}
+
+    fn record_follows_from(&self, _: &span::Id, _: &span::Id) {}
+
+    fn enter(&self, _: &span::Id) {}
+
+    fn exit(&self, _: &span::Id) {}
+}
+
+fn verbosity(site: &Metadata<'_>) -> u32 {
+    match *site.level() {
+        Level::TRACE if site.target() == GRPC_TARGET => 5,
+        Level::TRACE => 4,
+        Level::DEBUG => 2,
+        _ => 0,
+    }
+}
+
+/// The file's path below `src/`, since `mod.rs` alone says nothing.
+fn source<'a>(site: &Metadata<'a>) -> &'a str {
+    let file = site.file().unwrap_or("?");
+    file.rsplit_once("src/").map_or(file, |(_, below)| below)
+}
+
+/// Matches a pattern with `*` and `?`, in time proportional to the product of the lengths.
+fn matches(pattern: &[u8], name: &[u8]) -> bool {
+    // Whether the pattern so far matches the name's first `n` bytes.
+    let mut reached = vec![false; name.len() + 1];
+    reached[0] = true;
+    for &symbol in pattern {
+        if symbol == b'*' {
+            (1..=name.len()).for_each(|n| reached[n] |= reached[n - 1]);
+        } else {
+            for n in (1..=name.len()).rev() {
+                reached[n] = reached[n - 1] && (symbol == b'?' || symbol == name[n - 1]);
+            }
+            reached[0] = false;
+        }
+    }
+    reached[name.len()]
+}

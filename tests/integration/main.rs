@@ -1,0 +1,10 @@
+//! The real binary against a real API server, with the mock driver on a Unix socket.
+//!
+//! The tests share one API server. Each has a [`world::World`]: its own driver and object names.
+//! None asserts on speed. To show that something is woken, a test sets a backoff that it could not wait out.
+
+#![allow(clippy::unwrap_used, reason = "test helpers may panic")]
+
+mod world;
+
+mod attach;

@@ -1,0 +1,61 @@
+//! rustfmt, clippy and shellcheck.
+
+use std::fs::{self, File};
+use std::io::Read;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+
+use anyhow::{Context, Result, ensure};
+use testbed::build::{cargo, workspace};
+use testbed::programs::SHELLCHECK;
+
+pub fn run() -> Result<()> {
+    check("rustfmt", cargo().args(["fmt", "--all", "--check"]))?;
+    check(
+        "shellcheck",
+        Command::new(SHELLCHECK.find()?).args(scripts(workspace())?),
+    )?;
+    let everything = ["--workspace", "--all-targets", "--all-features", "--locked"];
+    check(
+        "clippy",
+        cargo()
+            .arg("clippy")
+            .args(everything)
+            .args(["--", "-D", "warnings"]),
+    )
+}
+
+fn check(name: &str, command: &mut Command) -> Result<()> {
+    super::heading(name);
+    let status = command
+        .status()
+        .with_context(|| format!("cannot start {name}"))?;
+    ensure!(status.success(), "{name} failed");
+    Ok(())
+}
+
+/// The shell scripts below `dir`, known by their first line.
+fn scripts(dir: &Path) -> Result<Vec<PathBuf>> {
+    let mut found = Vec::new();
+    for entry in fs::read_dir(dir)? {
+        let entry = entry?;
+        let (path, kind) = (entry.path(), entry.file_type()?);
+        if kind.is_dir() && !path.ends_with(".git") && !path.ends_with("target") {
+            found.extend(scripts(&path)?);
+        } else if kind.is_file() && is_shell_script(&path)? {
+            found.push(path);
+        }
+    }
+    Ok(found)
+}
+
+fn is_shell_script(path: &Path) -> Result<bool> {
+    let mut start = Vec::new();
+    File::open(path)?.take(80).read_to_end(&mut start)?;
+    let start = String::from_utf8_lossy(&start);
+    let first = start.lines().next().unwrap_or_default();
+    Ok(first.starts_with("#!")
+        && first
+            .split([' ', '/'])
+            .any(|word| matches!(word, "sh" | "bash")))
+}

@@ -1,0 +1,31 @@
+//! The project's commands. `.cargo/config.toml` has their aliases.
+
+mod ci;
+mod demo;
+
+use std::process::ExitCode;
+
+use clap::Parser;
+
+#[derive(Parser)]
+#[command(bin_name = "cargo xtask")]
+enum Task {
+    /// Attach and detach volumes on a real API server, and show each change
+    Demo(demo::Args),
+    /// Run every lint and test
+    Ci(ci::Args),
+}
+
+fn main() -> ExitCode {
+    let outcome = match Task::parse() {
+        Task::Demo(args) => demo::run(&args),
+        Task::Ci(args) => ci::run(&args),
+    };
+    match outcome {
+        Ok(()) => ExitCode::SUCCESS,
+        Err(error) => {
+            eprintln!("error: {error:#}");
+            ExitCode::FAILURE
+        }
+    }
+}

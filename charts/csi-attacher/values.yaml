@@ -21,6 +21,8 @@ driver:
   volumeMounts: []
   resources: {}
   livenessProbe: {}
+  # Keys here replace the defaults: a read-only root, no capabilities, no privilege escalation.
+  securityContext: {}
 
 # Further containers, such as csi-provisioner. Each gets /csi and the sidecar's securityContext.
 sidecars: []

@@ -5,6 +5,8 @@
 
 #![allow(clippy::unwrap_used, reason = "test helpers may panic")]
 
+mod command;
 mod world;
 
 mod attach;
+mod chart;

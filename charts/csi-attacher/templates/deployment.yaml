@@ -19,11 +19,14 @@ spec:
       # Calls in flight get 20 s; the rest is for the Lease and the driver.
       terminationGracePeriodSeconds: 40
       securityContext:
+        {{- if kindIs "invalid" $pod.runAsUser }}
         runAsNonRoot: true
-        {{- with $pod.runAsUser }}
-        runAsUser: {{ int . }}
-        runAsGroup: {{ int . }}
-        fsGroup: {{ int . }}
+        {{- else }}
+        {{- $uid := int $pod.runAsUser }}
+        runAsNonRoot: {{ ne $uid 0 }}
+        runAsUser: {{ $uid }}
+        runAsGroup: {{ $uid }}
+        fsGroup: {{ $uid }}
         {{- end }}
       affinity: {{- toYaml $affinity | nindent 8 }}
       {{- range $key, $value := pick $pod "imagePullSecrets" "priorityClassName" "nodeSelector" "tolerations" }}

@@ -37,7 +37,7 @@
 {{- $driver := required "csi-attacher-lib.leaseRules: driverName is required" .driverName -}}
 - apiGroups: [coordination.k8s.io]
   resources: [leases]
-  resourceNames: ["external-attacher-leader-{{ regexReplaceAll "[^a-zA-Z0-9-]" $driver "-" }}"]
+  resourceNames: ["external-attacher-leader-{{ regexReplaceAll "[^a-zA-Z0-9-]" $driver "-" | lower }}"]
   verbs: [get, list, watch, update]
 {{- /* RBAC cannot limit a create by name. */}}
 - apiGroups: [coordination.k8s.io]

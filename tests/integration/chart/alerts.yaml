@@ -1,0 +1,95 @@
+# For `promtool test rules`. The rules are those of the release `ours` in the namespace `csi`.
+rule_files: [rules.yaml]
+evaluation_interval: 1m
+
+tests:
+  - name: no metrics at all is no leader
+    interval: 1m
+    input_series: []
+    alert_rule_test:
+      - {alertname: CSIAttacherNoLeader, eval_time: 2m, exp_alerts: []}
+      - &no-leader
+        alertname: CSIAttacherNoLeader
+        eval_time: 10m
+        exp_alerts:
+          - exp_labels: {severity: critical, namespace: csi, driver: a.example.com}
+            exp_annotations:
+              summary: No attacher leads, or none is scraped.
+              description: Run `csi-attacher status --driver a.example.com`.
+
+  - name: two standbys are no leader, whatever other releases have
+    interval: 1m
+    input_series:
+      - {series: 'csi_attacher_leader{namespace="csi",job="attacher-ours",pod="a"}', values: 1 1 0x10}
+      - {series: 'csi_attacher_leader{namespace="csi",job="attacher-ours",pod="b"}', values: 0x12}
+      - {series: 'csi_attacher_leader{namespace="csi",job="attacher-theirs",pod="c"}', values: 1x12}
+      - {series: 'csi_attacher_leader{namespace="other",job="attacher-ours",pod="d"}', values: 1x12}
+    alert_rule_test: [*no-leader]
+
+  - name: a handover and a short wait raise nothing
+    interval: 1m
+    input_series:
+      - {series: 'csi_attacher_leader{namespace="csi",job="attacher-ours",pod="a"}', values: 1x5 0x24}
+      - {series: 'csi_attacher_leader{namespace="csi",job="attacher-ours",pod="b"}', values: 0x6 1x23}
+      - {series: 'csi_attacher_driver_ready{namespace="csi",job="attacher-ours",pod="a"}', values: 1x5 0 0 0 1x21}
+      - {series: 'csi_attacher_oldest_wait_seconds{namespace="csi",job="attacher-ours",direction="attach"}', values: 0+60x5 0x24}
+      - {series: 'csi_attacher_flag_bottleneck{namespace="csi",job="attacher-ours",flag="worker-threads"}', values: 1x10 0x19}
+      - {series: 'csi_attacher_drift_repairs_total{namespace="csi",job="attacher-ours"}', values: 3x30}
+    promql_expr_test:
+      - {expr: 'count_over_time(ALERTS{alertstate="firing"}[30m])', eval_time: 30m, exp_samples: []}
+
+  - name: a long wait names its direction
+    interval: 1m
+    input_series:
+      - {series: 'csi_attacher_oldest_wait_seconds{namespace="csi",job="attacher-ours",direction="detach"}', values: 0+60x10}
+      - {series: 'csi_attacher_oldest_wait_seconds{namespace="csi",job="attacher-ours",direction="attach"}', values: 2x10}
+    alert_rule_test:
+      - alertname: CSIAttacherStuck
+        eval_time: 8m
+        exp_alerts:
+          - exp_labels: {severity: warning, namespace: csi, driver: a.example.com, direction: detach}
+            exp_annotations:
+              summary: A volume has waited over 5 minutes to detach.
+              description: Run `csi-attacher status --driver a.example.com`.
+
+  - name: a driver that stays away names its pod
+    interval: 1m
+    input_series:
+      - {series: 'csi_attacher_driver_ready{namespace="csi",job="attacher-ours",pod="a"}', values: 1x10}
+      - {series: 'csi_attacher_driver_ready{namespace="csi",job="attacher-ours",pod="b"}', values: 0x10}
+    alert_rule_test:
+      - alertname: CSIAttacherDriverAway
+        eval_time: 6m
+        exp_alerts:
+          - exp_labels: {severity: warning, namespace: csi, driver: a.example.com, pod: b}
+            exp_annotations:
+              summary: The driver in b does not answer.
+              description: Read the log of that pod's driver container.
+
+  - name: a cap that holds work back names its flag
+    interval: 1m
+    input_series:
+      - {series: 'csi_attacher_flag_bottleneck{namespace="csi",job="attacher-ours",flag="kube-api-qps"}', values: 1x20}
+      - {series: 'csi_attacher_flag_bottleneck{namespace="csi",job="attacher-ours",flag="worker-threads"}', values: 0x20}
+    alert_rule_test:
+      - alertname: CSIAttacherHeldByFlag
+        eval_time: 16m
+        exp_alerts:
+          - exp_labels: {severity: info, namespace: csi, driver: a.example.com, flag: kube-api-qps}
+            exp_annotations:
+              summary: Work waits for the cap set by --kube-api-qps.
+              description: Raise or drop the flag, unless it protects something.
+
+  - name: a drift repair is reported for an hour
+    interval: 1m
+    input_series:
+      - {series: 'csi_attacher_drift_repairs_total{namespace="csi",job="attacher-ours"}', values: 0x4 1x70}
+    alert_rule_test:
+      - alertname: CSIAttacherDrift
+        eval_time: 6m
+        exp_alerts:
+          - exp_labels: {severity: info, namespace: csi, driver: a.example.com}
+            exp_annotations:
+              summary: The driver did not list an attached volume, so it was published again.
+              description: Find the volume in the Events with reason DriftRepaired.
+      - {alertname: CSIAttacherDrift, eval_time: 70m, exp_alerts: []}

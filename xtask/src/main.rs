@@ -2,6 +2,7 @@
 
 mod ci;
 mod demo;
+mod image;
 
 use std::process::ExitCode;
 
@@ -14,12 +15,15 @@ enum Task {
     Demo(demo::Args),
     /// Run every lint and test
     Ci(ci::Args),
+    /// Build an image as an OCI archive, without a container engine
+    Image(image::Args),
 }
 
 fn main() -> ExitCode {
     let outcome = match Task::parse() {
         Task::Demo(args) => demo::run(&args),
         Task::Ci(args) => ci::run(&args),
+        Task::Image(args) => image::run(&args),
     };
     match outcome {
         Ok(()) => ExitCode::SUCCESS,

@@ -52,16 +52,24 @@ fn build(package: &str, profile: &str) -> Result<PathBuf> {
     if env::var_os(&variable).is_some() {
         return programs::given(&variable);
     }
-    let output = cargo()
-        .args([
-            "build",
-            "--bins",
-            "--package",
-            package,
-            "--profile",
-            profile,
-        ])
-        .arg("--message-format=json-render-diagnostics")
+    let mut cargo = cargo();
+    cargo.args([
+        "build",
+        "--bins",
+        "--package",
+        package,
+        "--profile",
+        profile,
+    ]);
+    executable_of(
+        cargo.arg("--message-format=json-render-diagnostics"),
+        package,
+    )
+}
+
+/// Runs a build of `package` whose messages are JSON, and returns the binary that it made.
+pub fn executable_of(build: &mut Command, package: &str) -> Result<PathBuf> {
+    let output = build
         .stderr(Stdio::inherit())
         .output()
         .context("cannot start cargo")?;

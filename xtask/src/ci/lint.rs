@@ -1,4 +1,4 @@
-//! rustfmt, clippy and shellcheck.
+//! rustfmt, clippy, shellcheck and cargo-deny.
 
 use std::fs::{self, File};
 use std::io::Read;
@@ -7,13 +7,29 @@ use std::process::Command;
 
 use anyhow::{Context, Result, ensure};
 use testbed::build::{cargo, workspace};
-use testbed::programs::SHELLCHECK;
+use testbed::programs::{Program, SHELLCHECK};
+
+const CARGO_DENY: Program = Program::new("cargo-deny", "cargo-deny");
 
 pub fn run() -> Result<()> {
     check("rustfmt", cargo().args(["fmt", "--all", "--check"]))?;
     check(
         "shellcheck",
         Command::new(SHELLCHECK.find()?).args(scripts(workspace())?),
+    )?;
+    // Not the advisories: they need the network, and would fail a commit that changed nothing.
+    check(
+        "cargo-deny",
+        Command::new(CARGO_DENY.find()?)
+            .current_dir(workspace())
+            .args([
+                "--workspace",
+                "--locked",
+                "check",
+                "licenses",
+                "bans",
+                "sources",
+            ]),
     )?;
     let everything = ["--workspace", "--all-targets", "--all-features", "--locked"];
     check(

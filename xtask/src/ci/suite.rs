@@ -7,8 +7,8 @@ use std::process::Stdio;
 use anyhow::{Context, Result};
 use testbed::build::{cargo, override_variable};
 
-/// Packages whose binaries `cargo test --workspace` builds, and that other packages' tests run.
-const SHARED_BINARIES: [&str; 2] = ["csi-attacher", "mock-driver"];
+/// Packages whose binaries are built by now, and that other packages' tests run.
+const SHARED_BINARIES: [&str; 3] = ["csi-attacher", "mock-driver", "xtask"];
 
 #[derive(Default)]
 pub struct Report {

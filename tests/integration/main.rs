@@ -8,5 +8,19 @@
 mod command;
 mod world;
 
+mod api_server;
 mod attach;
+mod bad_driver;
 mod chart;
+mod drift;
+mod driver_restart;
+mod events;
+mod in_tree;
+mod leadership;
+mod outside;
+mod pods;
+mod process;
+mod races;
+mod recovery;
+mod scheduling;
+mod telemetry;

@@ -10,8 +10,9 @@ use std::time::Duration;
 use anyhow::{Context, Result};
 use mock_driver::{Driver, Verb};
 use serde_json::{Value, json};
-use testbed::objects::{self, ATTACHMENTS, CSI_NODES, PVS, SECRETS, merged};
+use testbed::objects::{self, ATTACHMENTS, CSI_NODES, LEASES, PVS, SECRETS, merged};
 use testbed::{Api, Cluster, Process, Scratch, Sidecar, User, until};
+use tokio::sync::watch;
 
 pub const BINARY: &str = env!("CARGO_BIN_EXE_csi-attacher");
 pub const NODE_ID: &str = "csi.alpha.kubernetes.io/node-id";
@@ -19,6 +20,15 @@ pub const RECORD: &str = "csi-attacher/record";
 
 /// With these flags only a wake-up can cause a second try.
 pub const NO_RETRY: [&str; 2] = ["--retry-interval-start=1h", "--retry-interval-max=1h"];
+
+/// With these flags the Lease passes only when its holder releases it.
+pub const LONG_LEASE: [&str; 5] = [
+    "--leader-election",
+    "--leader-election-namespace=default",
+    "--leader-election-lease-duration=1h",
+    "--leader-election-renew-deadline=30m",
+    "--leader-election-retry-period=1s",
+];
 
 pub struct World<'c> {
     pub cluster: &'c Cluster,
@@ -231,6 +241,24 @@ impl<'c> World<'c> {
         .await
     }
 
+    /// The spec of the driver's Lease, or `null`.
+    pub async fn lease(&self) -> Result<Value> {
+        let name = format!(
+            "external-attacher-leader-{}",
+            self.driver.name().replace('.', "-")
+        );
+        Ok(self.api.get(LEASES, &name).await?.unwrap_or_default()["spec"].clone())
+    }
+
+    /// Waits until the Lease has this holder.
+    pub async fn led_by(&self, holder: &str) -> Result<()> {
+        let what = format!("{holder} holds the Lease");
+        until(&what, async || {
+            Ok(self.lease().await?["holderIdentity"] == holder)
+        })
+        .await
+    }
+
     /// The driver's calls, each like `Publish vol-a id-n1`.
     pub fn calls(&self) -> Vec<String> {
         let calls = self.driver.calls().into_iter();
@@ -276,6 +304,67 @@ impl Drop for World<'_> {
                 sidecar.log_tail(40)
             );
         }
+    }
+}
+
+/// A sidecar's HTTP endpoint.
+pub struct Http(u16);
+
+impl Http {
+    pub fn new() -> Result<Self> {
+        testbed::free_port().map(Self)
+    }
+
+    pub fn flag(&self) -> String {
+        format!("--http-endpoint=127.0.0.1:{}", self.0)
+    }
+
+    pub async fn get(&self, path: &str) -> Result<(u16, String)> {
+        testbed::http_get(self.0, path).await
+    }
+
+    /// Waits until `path` answers with this status.
+    pub async fn answers(&self, path: &str, status: u16) -> Result<()> {
+        let answers = async || Ok(self.get(path).await.is_ok_and(|reply| reply.0 == status));
+        until(&format!("{path} answers {status}"), answers).await
+    }
+
+    /// The sum of a metric's series that have these labels, each like `key="value"`.
+    pub async fn metric(&self, name: &str, labels: &[&str]) -> Option<f64> {
+        let (_, page) = self.get("/metrics").await.ok()?;
+        page.lines()
+            .filter(|line| line.split(['{', ' ']).next() == Some(name))
+            .filter(|line| labels.iter().all(|label| line.contains(label)))
+            .filter_map(|line| line.rsplit(' ').next()?.parse().ok())
+            .reduce(|sum: f64, value| sum + value)
+    }
+
+    /// Waits until [`Self::metric`] has this value.
+    pub async fn shows(&self, name: &str, labels: &[&str], value: f64) -> Result<()> {
+        let shows = async || Ok(self.metric(name, labels).await == Some(value));
+        let outcome = until(&format!("{name}{labels:?} is {value}"), shows).await;
+        outcome.context(format!("it is {:?}", self.metric(name, labels).await))
+    }
+}
+
+/// Holds the driver's calls of one kind until it is opened.
+pub struct Gate(watch::Sender<bool>);
+
+impl Gate {
+    pub fn closed(driver: &Driver, verb: Verb) -> Self {
+        let (sender, receiver) = watch::channel(false);
+        driver.script(move |call, _| {
+            let mut receiver = receiver.clone();
+            async move {
+                let _ = receiver.wait_for(|&open| open || call.verb != verb).await;
+                Ok(())
+            }
+        });
+        Self(sender)
+    }
+
+    pub fn open(&self) {
+        self.0.send_replace(true);
     }
 }
 

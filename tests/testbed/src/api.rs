@@ -119,6 +119,18 @@ impl Api {
         })
     }
 
+    /// Sends another client's request under our credentials.
+    pub(crate) async fn forward(
+        &self,
+        mut request: Request<Full<Bytes>>,
+    ) -> Result<Response<Incoming>> {
+        *request.uri_mut() = format!("{}{}", self.url, request.uri()).parse()?;
+        request
+            .headers_mut()
+            .insert(header::AUTHORIZATION, self.authorization.parse()?);
+        Ok(self.client.request(request).await?)
+    }
+
     async fn json(&self, method: Method, path: &str, body: Option<&Value>) -> Result<Value> {
         parse(path, self.request(method, path, body).await?)
     }

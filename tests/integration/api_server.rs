@@ -1,0 +1,251 @@
+//! An API server that restarts, refuses, lags or loses replies.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering};
+
+use anyhow::Result;
+use mock_driver::Verb;
+use serde_json::json;
+use testbed::objects::{ATTACHMENTS, CLUSTER_ROLES, PVS};
+use testbed::{Cluster, Fault, Options, Proxy, Signal, User, until};
+
+use crate::world::{Gate, World, settle};
+
+#[tokio::test]
+async fn work_goes_on_after_a_restart_and_an_expired_watch() -> Result<()> {
+    let cluster = Cluster::start(Options {
+        audit: true,
+        ..Options::default()
+    })
+    .await?;
+    let mut w = World::on(&cluster)?;
+    let sidecar = w.start(&[])?;
+    w.warm().await?;
+    w.attach("stripped", "warm").await?;
+    w.attached("stripped").await?;
+
+    // The driver answers while the API server is down.
+    let gate = Gate::closed(&w.driver, Verb::Publish);
+    w.attach("a", "warm").await?;
+    w.called(Verb::Publish, 2).await?;
+    cluster.stop_api_server();
+    gate.open();
+    settle().await;
+
+    // The sidecar misses these changes, and a new API server cannot replay what came before its start.
+    sidecar.signal(Signal::STOP)?;
+    cluster.start_api_server().await?;
+    w.api = cluster.api()?;
+    w.attach("b", "warm").await?;
+    w.detach("warm").await?;
+    w.delete(PVS, "stripped").await?;
+    w.detach("stripped").await?;
+    w.patch(
+        ATTACHMENTS,
+        "stripped",
+        json!({"metadata": {"finalizers": null}}),
+    )
+    .await?;
+    cluster.start_api_server().await?;
+    w.api = cluster.api()?;
+    let lists = || -> Result<usize> {
+        let requests = cluster.requests_mentioning("volumeattachments")?;
+        Ok(requests
+            .iter()
+            .filter(|request| request["verb"] == "list")
+            .count())
+    };
+    let before = lists()?;
+    sidecar.signal(Signal::CONT)?;
+
+    w.attached("a").await?;
+    w.attached("b").await?;
+    w.gone("warm").await?;
+    w.gone_from(PVS, "stripped").await?;
+    assert!(lists()? > before, "the watch did not expire");
+    let mut calls = w.calls();
+    calls.sort();
+    let publishes = ["a", "b", "stripped"].map(|name| format!("Publish vol-{name} id-warm"));
+    assert_eq!(
+        calls,
+        [&publishes[..], &["Unpublish vol-warm id-warm".into()]].concat()
+    );
+    Ok(())
+}
+
+#[tokio::test]
+async fn a_failed_write_is_retried_without_a_second_call() -> Result<()> {
+    for fault in [
+        Fault::Refuse(409),
+        Fault::Refuse(429),
+        Fault::Refuse(500),
+        Fault::LoseReply,
+    ] {
+        let w = World::new().await?;
+        let writes = Arc::new(std::sync::Mutex::new(std::collections::HashMap::<
+            String,
+            usize,
+        >::new()));
+        let seen = writes.clone();
+        // The first and third write to each path fail, which is the first try of each step.
+        let proxy = Proxy::start(w.cluster, User::Stock, move |method, path| {
+            if method != "PATCH" {
+                return Fault::None;
+            }
+            let mut seen = seen.lock().unwrap();
+            let count = seen.entry(path.into()).or_default();
+            *count += 1;
+            if matches!(count, 1 | 3) {
+                fault
+            } else {
+                Fault::None
+            }
+        })
+        .await?;
+        w.spawn(w.sidecar().kubeconfig(proxy.kubeconfig()))?;
+        w.node("n1").await?;
+        w.attach("a", "n1").await?;
+        w.attached("a").await?;
+        assert_eq!(
+            w.get(ATTACHMENTS, "a").await?["metadata"]["finalizers"],
+            json!([w.finalizer()])
+        );
+        w.detach("a").await?;
+        w.gone("a").await?;
+        w.delete(PVS, "a").await?;
+        w.gone_from(PVS, "a").await?;
+        assert_eq!(
+            w.calls(),
+            ["Publish vol-a id-n1", "Unpublish vol-a id-n1"],
+            "with {fault:?}"
+        );
+        assert_eq!(
+            writes.lock().unwrap().len(),
+            3,
+            "the attachment, its status and the PV"
+        );
+    }
+    Ok(())
+}
+
+#[tokio::test]
+async fn watches_that_are_dropped_are_opened_again() -> Result<()> {
+    let w = World::new().await?;
+    let faults = [Fault::LoseReply, Fault::Refuse(410), Fault::Refuse(503)];
+    let watches = AtomicUsize::new(0);
+    let proxy = Proxy::start(w.cluster, User::Stock, move |_, path| {
+        match path.contains("volumeattachments") && path.contains("watch=") {
+            true => *faults
+                .get(watches.fetch_add(1, Ordering::Relaxed))
+                .unwrap_or(&Fault::None),
+            false => Fault::None,
+        }
+    })
+    .await?;
+    w.spawn(w.sidecar().kubeconfig(proxy.kubeconfig()))?;
+    w.warm().await?;
+    // A new list can bring some of these changes, but only a watch brings them all.
+    for name in ["a", "b", "c"] {
+        w.attach(name, "warm").await?;
+        w.attached(name).await?;
+    }
+    assert_eq!(w.calls().len(), 3);
+    Ok(())
+}
+
+#[tokio::test]
+async fn a_watch_that_lags_causes_no_second_call() -> Result<()> {
+    let w = World::new().await?;
+    let silent_watches = |_: &str, path: &str| {
+        if path.contains("watch=") {
+            Fault::Hang
+        } else {
+            Fault::None
+        }
+    };
+    let proxy = Proxy::start(w.cluster, User::Stock, silent_watches).await?;
+    w.node("n1").await?;
+    w.attach("a", "n1").await?;
+    w.spawn(
+        w.sidecar()
+            .kubeconfig(proxy.kubeconfig())
+            .args(["--resync=1s"]),
+    )?;
+    w.attached("a").await?;
+    settle().await;
+    settle().await;
+    assert_eq!(w.calls(), ["Publish vol-a id-n1"]);
+    Ok(())
+}
+
+#[tokio::test]
+async fn a_user_without_a_role_is_told_the_verb_and_the_resource() -> Result<()> {
+    let w = World::new().await?;
+    let sidecar = w.spawn(
+        w.sidecar()
+            .kubeconfig(w.cluster.kubeconfig(User::Nobody))
+            .args(["-v=0"]),
+    )?;
+    for resource in ["volumeattachments", "persistentvolumes", "csinodes"] {
+        sidecar
+            .logged(&format!("no permission to list {resource}"))
+            .await?;
+    }
+    sidecar.ensure_running()
+}
+
+#[tokio::test]
+async fn a_missing_permission_is_logged_and_stops_the_call_until_it_is_granted() -> Result<()> {
+    let w = World::new().await?;
+    let mut rules = User::Stock.rules();
+    let on_pvs = rules
+        .iter_mut()
+        .find(|rule| rule["resources"][0] == "persistentvolumes");
+    on_pvs.unwrap()["verbs"] = json!(["get", "list", "watch"]);
+    let kubeconfig = w.cluster.account_with(&w.name("role"), &rules).await?;
+    let sidecar = w.spawn(w.sidecar().kubeconfig(kubeconfig).args(["-v=0"]))?;
+    w.node("n1").await?;
+    w.attach("a", "n1").await?;
+    sidecar
+        .logged("no permission to patch persistentvolumes")
+        .await?;
+    assert!(w.calls().is_empty(), "published without the PV's finalizer");
+
+    w.patch(CLUSTER_ROLES, "role", json!({"rules": User::Stock.rules()}))
+        .await?;
+    w.attached("a").await
+}
+
+#[tokio::test]
+async fn the_stock_role_is_enough_for_every_request() -> Result<()> {
+    let w = World::new().await?;
+    let account = w.name("account");
+    let kubeconfig = w
+        .cluster
+        .account_with(&account, &User::Stock.rules())
+        .await?;
+    let sidecar = w.spawn(
+        w.sidecar()
+            .kubeconfig(kubeconfig)
+            .args(crate::world::LONG_LEASE),
+    )?;
+    w.node("n1").await?;
+    w.attach_with("a", "n1", w.secret("key", &[("k", "v")]).await?)
+        .await?;
+    w.attached("a").await?;
+    w.delete(PVS, "a").await?;
+    w.detach("a").await?;
+    w.gone_from(PVS, "a").await?;
+    sidecar.signal(Signal::TERM)?;
+    sidecar.exited().await?;
+
+    let requests = || w.cluster.requests_mentioning(&account);
+    until("the audit log has them", async || {
+        Ok(requests()?.len() >= 10)
+    })
+    .await?;
+    for request in requests()? {
+        assert_ne!(request["responseStatus"]["code"], 403, "{request}");
+    }
+    Ok(())
+}

@@ -1,0 +1,151 @@
+//! Drift repair, with listings that are right and listings that are broken.
+
+use std::time::Duration;
+
+use anyhow::Result;
+use csi_proto::{ListVolumesRequest, ListVolumesResponse};
+use mock_driver::{Capability, Listing, Status, Verb, page};
+use testbed::until;
+
+use crate::world::{Http, World};
+
+const VOLUMES: [&str; 5] = ["v0", "v1", "v2", "v3", "v4"];
+
+/// Five volumes on one node, listed often, with no calls on the log.
+async fn attached_and_listed(flags: &[&str]) -> Result<World<'static>> {
+    let w = World::new().await?;
+    w.driver.add_capabilities(&[
+        Capability::ListVolumes,
+        Capability::ListVolumesPublishedNodes,
+    ]);
+    w.start(&[&["--reconcile-sync=100ms", "--max-entries=2"], flags].concat())?;
+    w.node("n1").await?;
+    for name in VOLUMES {
+        // Tokens are indexes, so a volume that appeared in mid-listing would shift the pages.
+        w.driver
+            .set_attached(&format!("vol-{name}"), "id-n1", false);
+    }
+    for name in VOLUMES {
+        w.attach(name, "n1").await?;
+        w.attached(name).await?;
+    }
+    pages(&w, 6).await?;
+    assert_eq!(
+        w.calls().len(),
+        VOLUMES.len(),
+        "a listing raced an attach: {:?}",
+        w.calls()
+    );
+    w.driver.forget_calls();
+    Ok(w)
+}
+
+/// Waits for this many more ListVolumes calls.
+async fn pages(w: &World<'_>, count: usize) -> Result<()> {
+    let target = w.driver.lists() + count;
+    until("the driver is listed", async || {
+        Ok(w.driver.lists() >= target)
+    })
+    .await
+}
+
+/// Pulls one disk, and expects that one alone to be published again.
+async fn only_the_pulled_disk_is_repaired(w: &World<'_>, pages_to_wait: usize) -> Result<()> {
+    w.driver.set_attached("vol-v3", "id-n1", false);
+    until("the disk is back", async || {
+        Ok(w.driver.is_attached("vol-v3", "id-n1"))
+    })
+    .await?;
+    pages(w, pages_to_wait).await?;
+    assert_eq!(w.calls(), ["Publish vol-v3 id-n1"]);
+    Ok(())
+}
+
+#[tokio::test]
+async fn a_disk_that_was_pulled_is_published_again() -> Result<()> {
+    let http = Http::new()?;
+    let w = attached_and_listed(&[&http.flag()]).await?;
+    w.driver.set_attached("vol-stranger", "id-n1", true);
+    pages(&w, 6).await?;
+    w.driver.forget_calls();
+    only_the_pulled_disk_is_repaired(&w, 9).await?;
+    assert!(w.driver.is_attached("vol-stranger", "id-n1"));
+    assert!(http.metric("csi_attacher_drift_repairs_total", &[]).await >= Some(1.0));
+    Ok(())
+}
+
+#[tokio::test]
+async fn repeated_entries_add_up() -> Result<()> {
+    let w = attached_and_listed(&["--max-entries=0"]).await?;
+    w.driver.list_with(|request, truth| {
+        let bare: Listing = truth
+            .iter()
+            .map(|(volume, _)| (volume.clone(), Vec::new()))
+            .collect();
+        page(request, [truth, bare].concat())
+    });
+    only_the_pulled_disk_is_repaired(&w, 3).await
+}
+
+#[tokio::test]
+async fn a_page_over_four_mebibytes_is_read() -> Result<()> {
+    let w = attached_and_listed(&["--max-entries=0", "--timeout=1m"]).await?;
+    w.driver.list_with(|request, truth| {
+        let others = (0..6000).map(|number| (format!("{number:01000}"), vec!["elsewhere".into()]));
+        page(request, others.chain(truth).collect())
+    });
+    only_the_pulled_disk_is_repaired(&w, 2).await
+}
+
+#[tokio::test]
+async fn a_listing_that_breaks_off_or_loops_leads_to_no_call() -> Result<()> {
+    type Lister = fn(&ListVolumesRequest, Listing) -> Result<ListVolumesResponse, Status>;
+    let breaks_off: Lister = |request, truth| match request.starting_token.as_str() {
+        "" => page(request, truth),
+        _ => Err(Status::aborted("the token has expired")),
+    };
+    let loops: Lister = |_, _| {
+        Ok(ListVolumesResponse {
+            entries: Vec::new(),
+            next_token: "2".into(),
+        })
+    };
+
+    let w = attached_and_listed(&[]).await?;
+    for lister in [breaks_off, loops] {
+        w.driver.list_with(lister);
+        pages(&w, 8).await?;
+        assert_eq!(w.calls(), [""; 0]);
+    }
+    w.driver.list_with(page);
+    only_the_pulled_disk_is_repaired(&w, 6).await
+}
+
+#[tokio::test]
+async fn publishing_what_a_listing_always_leaves_out_dies_down() -> Result<()> {
+    let w = attached_and_listed(&["--retry-interval-max=5m"]).await?;
+    w.driver.list_with(|request, _| page(request, Vec::new()));
+    let before = w.driver.lists();
+    pages(&w, 32).await?;
+    let (again, passes) = (w.calls().len() / VOLUMES.len(), w.driver.lists() - before);
+    assert!(
+        (1..=passes / 4).contains(&again),
+        "each was published {again} times in {passes} passes"
+    );
+    assert!(w.driver.calls_of(Verb::Unpublish).is_empty());
+    for name in VOLUMES {
+        assert_eq!(w.status(name).await?["attached"], true);
+    }
+    Ok(())
+}
+
+#[tokio::test]
+async fn a_failed_repair_never_reports_detached() -> Result<()> {
+    let w = attached_and_listed(&[]).await?;
+    w.driver.refuse(Status::not_found("no such disk"));
+    w.driver.set_attached("vol-v3", "id-n1", false);
+    assert!(w.error("v3", "attachError").await?.contains("no such disk"));
+    tokio::time::sleep(Duration::from_millis(300)).await;
+    assert_eq!(w.status("v3").await?["attached"], true);
+    Ok(())
+}

@@ -1,0 +1,188 @@
+//! How many calls run at once, and whose.
+
+use std::time::Duration;
+
+use anyhow::Result;
+use mock_driver::{Status, Verb};
+use serde_json::{Value, json};
+use testbed::until;
+
+use crate::world::{Gate, NO_RETRY, World, settle};
+
+fn names(count: usize) -> Vec<String> {
+    (0..count).map(|number| format!("v{number}")).collect()
+}
+
+/// Gives each name a node, a PV and an attachment.
+async fn attach_each_to_its_own_node(w: &World<'_>, names: &[String]) -> Result<()> {
+    for name in names {
+        w.node(name).await?;
+        w.attach(name, name).await?;
+    }
+    Ok(())
+}
+
+async fn all_attached(w: &World<'_>, names: &[String]) -> Result<()> {
+    for name in names {
+        w.attached(name).await?;
+    }
+    Ok(())
+}
+
+async fn in_flight(w: &World<'_>, least: usize) -> Result<()> {
+    until(&format!("{least} calls are in flight"), async || {
+        Ok(w.driver.in_flight() >= least)
+    })
+    .await
+}
+
+#[tokio::test]
+async fn worker_threads_is_a_hard_cap() -> Result<()> {
+    let w = World::new().await?;
+    let gate = Gate::closed(&w.driver, Verb::Publish);
+    w.start(&["-worker-threads=3", "--timeout=1h"])?;
+    let names = names(18);
+    attach_each_to_its_own_node(&w, &names).await?;
+    in_flight(&w, 3).await?;
+    gate.open();
+    w.driver.delay(Duration::from_millis(100));
+    all_attached(&w, &names).await?;
+    assert_eq!(w.driver.peak(), 3);
+    Ok(())
+}
+
+#[tokio::test]
+async fn kube_api_qps_is_a_hard_cap() -> Result<()> {
+    let w = World::new().await?;
+    let names = names(6);
+    attach_each_to_its_own_node(&w, &names).await?;
+    let began = std::time::Instant::now();
+    w.start(&["--kube-api-qps=10", "--kube-api-burst=1"])?;
+    all_attached(&w, &names).await?;
+    // Each took three writes.
+    assert!(
+        began.elapsed() >= Duration::from_millis(1700),
+        "{:?}",
+        began.elapsed()
+    );
+    Ok(())
+}
+
+#[tokio::test]
+async fn hung_detaches_do_not_hold_up_an_attach() -> Result<()> {
+    let w = World::new().await?;
+    w.start(&["--worker-threads=10", "--timeout=1h"])?;
+    let names = names(15);
+    attach_each_to_its_own_node(&w, &names).await?;
+    all_attached(&w, &names).await?;
+    let _gate = Gate::closed(&w.driver, Verb::Unpublish);
+    for name in &names {
+        w.detach(name).await?;
+    }
+    in_flight(&w, 9).await?;
+    w.warm().await?;
+    assert_eq!(w.driver.in_flight(), 9);
+    Ok(())
+}
+
+#[tokio::test]
+async fn a_hung_node_does_not_hold_up_the_others() -> Result<()> {
+    let w = World::new().await?;
+    w.driver.script(async |call, _| match call.node.as_str() {
+        "id-sick" => std::future::pending().await,
+        _ => Ok(()),
+    });
+    w.start(&["--worker-threads=10", "--timeout=1h"])?;
+    w.node("sick").await?;
+    for name in names(15) {
+        w.attach(&name, "sick").await?;
+    }
+    in_flight(&w, 8).await?;
+    w.warm().await
+}
+
+#[tokio::test]
+async fn a_driver_that_aborts_overlaps_gets_one_call_per_volume_and_no_error() -> Result<()> {
+    let w = World::new().await?;
+    w.driver.script(async |call, backend| {
+        if backend.in_flight_for(&call.volume) > 1 {
+            return Err(Status::aborted("an operation is pending for the volume"));
+        }
+        tokio::time::sleep(Duration::from_millis(100)).await;
+        Ok(())
+    });
+    w.pv(
+        "shared",
+        json!({"spec": {"accessModes": ["ReadWriteMany"]}}),
+    )
+    .await?;
+    let names = names(12);
+    for name in &names {
+        w.node(name).await?;
+        w.va(name, "shared", name).await?;
+    }
+    w.start(&NO_RETRY)?;
+    all_attached(&w, &names).await?;
+    assert!(
+        w.calls().len() < 2 * names.len(),
+        "{} calls",
+        w.calls().len()
+    );
+    assert_eq!(w.status("v11").await?["attachError"], Value::Null);
+    Ok(())
+}
+
+#[tokio::test]
+async fn a_single_node_volume_never_has_two_calls_at_once() -> Result<()> {
+    let w = World::new().await?;
+    w.start(&["--old-node-wait=0"])?;
+    w.warm().await?;
+    let gate = Gate::closed(&w.driver, Verb::Unpublish);
+    w.detach("warm").await?;
+    w.called(Verb::Unpublish, 1).await?;
+    w.node("n2").await?;
+    w.va("moved", "warm", "n2").await?;
+    settle().await;
+    gate.open();
+    w.attached("moved").await?;
+    assert_eq!(w.driver.peak(), 1);
+    Ok(())
+}
+
+#[tokio::test]
+async fn a_driver_that_serves_one_call_at_a_time_is_not_buried() -> Result<()> {
+    let w = World::new().await?;
+    let turn = std::sync::Arc::new(tokio::sync::Mutex::new(()));
+    w.driver.script(move |_, _| {
+        let turn = turn.clone();
+        async move {
+            let _turn = turn.lock().await;
+            tokio::time::sleep(Duration::from_millis(100)).await;
+            Ok(())
+        }
+    });
+    // All at once, the last would wait 6 s.
+    let names = names(60);
+    attach_each_to_its_own_node(&w, &names).await?;
+    w.start(&["--timeout=5s"])?;
+    all_attached(&w, &names).await?;
+    assert_eq!(
+        w.calls().len(),
+        names.len(),
+        "calls timed out, with {} at once",
+        w.driver.peak()
+    );
+    Ok(())
+}
+
+#[tokio::test]
+async fn a_slow_driver_with_room_gets_more_than_ten_calls_at_once() -> Result<()> {
+    let w = World::new().await?;
+    w.driver.delay(Duration::from_secs(1));
+    let names = names(50);
+    attach_each_to_its_own_node(&w, &names).await?;
+    w.start(&[])?;
+    all_attached(&w, &names).await?;
+    assert!(w.driver.peak() > 10, "{} at once", w.driver.peak());
+    Ok(())
+}

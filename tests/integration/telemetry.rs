@@ -1,0 +1,229 @@
+//! Metrics, health routes and logs.
+
+use anyhow::Result;
+use mock_driver::{Status, Verb};
+use serde_json::Value;
+use testbed::{Signal, until};
+
+use crate::world::{Gate, Http, LONG_LEASE, NO_RETRY, World};
+
+const BACKLOG: &str = "csi_attacher_backlog";
+
+#[tokio::test]
+async fn the_go_sidecars_metrics_and_route_keep_their_names() -> Result<()> {
+    let w = World::new().await?;
+    let http = Http::new()?;
+    w.spawn(w.sidecar().args(LONG_LEASE).args([http.flag()]))?;
+    w.warm().await?;
+    let labels = [
+        &format!("driver_name={:?}", w.driver.name()),
+        r#"grpc_status_code="OK""#,
+        r#"method_name="/csi.v1.Controller/ControllerPublishVolume""#,
+    ];
+    http.shows("csi_sidecar_operations_seconds_count", &labels, 1.0)
+        .await?;
+    http.shows(
+        "csi_sidecar_operations_seconds_bucket",
+        &[labels[2], r#"le="600""#],
+        1.0,
+    )
+    .await?;
+    http.shows("leader_election_master_status", &[], 1.0)
+        .await?;
+    for queue in [r#"name="csi-attacher-va""#, r#"name="csi-attacher-pv""#] {
+        for metric in [
+            "depth",
+            "adds_total",
+            "retries_total",
+            "unfinished_work_seconds",
+            "longest_running_processor_seconds",
+            "queue_duration_seconds_count",
+            "work_duration_seconds_count",
+        ] {
+            assert!(
+                http.metric(&format!("workqueue_{metric}"), &[queue])
+                    .await
+                    .is_some(),
+                "{metric} {queue}"
+            );
+        }
+    }
+    assert!(http.metric("process_start_time_seconds", &[]).await > Some(1e9));
+    assert_eq!(
+        http.get("/healthz/leader-election").await?,
+        (200, "ok".into())
+    );
+    assert_eq!(http.get("/elsewhere").await?.0, 404);
+    Ok(())
+}
+
+#[tokio::test]
+async fn the_backlog_says_what_each_attachment_waits_for() -> Result<()> {
+    let w = World::new().await?;
+    let http = Http::new()?;
+    w.driver
+        .configure(|settings| settings.max_volumes_per_node = Some(1));
+    w.spawn(
+        w.sidecar()
+            .args(NO_RETRY)
+            .args([&http.flag(), "--timeout=1h"]),
+    )?;
+    w.warm().await?;
+    w.node("n2").await?;
+    w.attach("a", "absent").await?;
+    w.va("b", "absent", "warm").await?;
+    w.attach("c", "warm").await?;
+    w.va("d", "warm", "n2").await?;
+    for cause in ["node_missing", "volume_missing", "node_full", "old_node"] {
+        http.shows(
+            BACKLOG,
+            &[r#"direction="attach""#, &format!("cause={cause:?}")],
+            1.0,
+        )
+        .await?;
+    }
+    let aged = async || {
+        Ok(http
+            .metric(
+                "csi_attacher_oldest_wait_seconds",
+                &[r#"direction="attach""#],
+            )
+            .await
+            > Some(0.0))
+    };
+    until("the oldest wait grows", aged).await?;
+
+    w.driver.refuse(Status::internal("no"));
+    w.attach("e", "n2").await?;
+    http.shows(BACKLOG, &[r#"cause="retry""#], 1.0).await?;
+    let gate = Gate::closed(&w.driver, Verb::Unpublish);
+    for name in ["a", "b", "c", "d", "e"] {
+        w.detach(name).await?;
+    }
+    http.shows(BACKLOG, &[r#"direction="detach""#, r#"cause="call""#], 2.0)
+        .await?;
+    http.shows("csi_attacher_calls_in_flight", &[], 2.0).await?;
+    gate.open();
+    http.shows(BACKLOG, &[], 0.0).await?;
+    http.shows("csi_attacher_oldest_wait_seconds", &[], 0.0)
+        .await
+}
+
+#[tokio::test]
+async fn durations_and_limits_are_shown() -> Result<()> {
+    let w = World::new().await?;
+    let http = Http::new()?;
+    w.start(&[&http.flag(), "--worker-threads=1", "--timeout=1h"])?;
+    w.warm().await?;
+    w.detach("warm").await?;
+    http.shows("csi_attacher_attach_duration_seconds_count", &[], 1.0)
+        .await?;
+    http.shows("csi_attacher_detach_duration_seconds_count", &[], 1.0)
+        .await?;
+    http.shows("csi_attacher_call_limit", &[], 1.0).await?;
+    http.shows("csi_attacher_call_limit_reason", &[], 1.0)
+        .await?;
+    http.shows("csi_attacher_leader", &[], 1.0).await?;
+    assert!(http.metric("csi_attacher_request_limit", &[]).await >= Some(1.0));
+
+    let _gate = Gate::closed(&w.driver, Verb::Publish);
+    w.attach("a", "warm").await?;
+    w.attach("b", "warm").await?;
+    http.shows(BACKLOG, &[r#"cause="queued""#], 1.0).await?;
+    http.shows(
+        "csi_attacher_flag_bottleneck",
+        &[r#"flag="worker-threads""#],
+        1.0,
+    )
+    .await
+}
+
+#[tokio::test]
+async fn a_lost_driver_fails_readiness_but_never_liveness() -> Result<()> {
+    let w = World::new().await?;
+    let http = Http::new()?;
+    w.start(&[&http.flag()])?;
+    w.warm().await?;
+    http.answers("/readyz", 200).await?;
+    w.driver.stop().await;
+    http.answers("/readyz", 503).await?;
+    w.detach("warm").await?;
+    http.shows("csi_attacher_driver_ready", &[], 0.0).await?;
+    http.shows(BACKLOG, &[r#"cause="driver_away""#], 1.0)
+        .await?;
+    assert_eq!(http.get("/healthz").await?.0, 200);
+    w.driver.start()?;
+    http.answers("/readyz", 200).await?;
+    http.shows("csi_attacher_driver_ready", &[], 1.0).await
+}
+
+#[tokio::test]
+async fn json_logs_have_one_line_for_each_outcome() -> Result<()> {
+    let w = World::new().await?;
+    w.driver.script(
+        async |call, backend| match backend.calls_of(call.verb).len() {
+            1 => Err(Status::internal(format!("the first {:?} fails", call.verb))),
+            _ => Ok(()),
+        },
+    );
+    let sidecar = w.start(&["--logging-format=json", "-v=2"])?;
+    w.node("n1").await?;
+    w.attach("a", "n1").await?;
+    w.attached("a").await?;
+    w.detach("a").await?;
+    w.gone("a").await?;
+    sidecar.signal(Signal::TERM)?;
+    sidecar.exited().await?;
+
+    let log = sidecar.log();
+    let mut outcomes = Vec::new();
+    for text in log.lines() {
+        let line: Value = serde_json::from_str(text)?;
+        assert!(
+            line["ts"].as_f64() > Some(1e12)
+                && line["caller"].is_string()
+                && line["msg"].is_string(),
+            "{text}"
+        );
+        if line
+            .as_object()
+            .unwrap()
+            .values()
+            .any(|value| *value == *w.name("a"))
+        {
+            outcomes.push(
+                line["err"]
+                    .as_str()
+                    .or(line["msg"].as_str())
+                    .unwrap()
+                    .to_owned(),
+            );
+        }
+    }
+    let failure = |verb| format!("rpc error: code = Internal desc = the first {verb} fails");
+    assert_eq!(
+        outcomes,
+        [
+            &failure("Publish"),
+            "Attached",
+            &failure("Unpublish"),
+            "Detached"
+        ]
+    );
+    Ok(())
+}
+
+#[tokio::test]
+async fn success_is_silent_at_verbosity_0() -> Result<()> {
+    let w = World::new().await?;
+    let sidecar = w.start(&["-v=0"])?;
+    w.warm().await?;
+    w.detach("warm").await?;
+    w.gone("warm").await?;
+    let log = sidecar.log();
+    assert!(
+        log.contains("The driver is ready") && !log.contains(&w.name("warm")),
+        "{log}"
+    );
+    Ok(())
+}

@@ -38,6 +38,7 @@ pub(crate) struct SecretRef {
 
 /// The one Kubernetes access mode that stands for a volume's set of them.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[allow(clippy::enum_variant_names, reason = "these are Kubernetes' names")]
 pub(crate) enum Access {
     ReadWriteOncePod,
     ReadWriteOnce,

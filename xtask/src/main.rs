@@ -1,5 +1,6 @@
 //! The project's commands. `.cargo/config.toml` has their aliases.
 
+mod bench;
 mod ci;
 mod demo;
 mod image;
@@ -17,6 +18,8 @@ enum Task {
     Ci(ci::Args),
     /// Build an image as an OCI archive, without a container engine
     Image(image::Args),
+    /// Measure speed and cost. With the Go sidecar's path in PEER, compare with it
+    Benchmark(bench::Args),
 }
 
 fn main() -> ExitCode {
@@ -24,6 +27,7 @@ fn main() -> ExitCode {
         Task::Demo(args) => demo::run(&args),
         Task::Ci(args) => ci::run(&args),
         Task::Image(args) => image::run(&args),
+        Task::Benchmark(args) => bench::run(args),
     };
     match outcome {
         Ok(()) => ExitCode::SUCCESS,

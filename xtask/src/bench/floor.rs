@@ -1,0 +1,105 @@
+//! The floor: a cycle's four writes, from a client that watches nothing and calls no driver.
+
+use std::sync::Arc;
+
+use anyhow::{Result, ensure};
+use bytes::Bytes;
+use http::{Request, header};
+use http_body_util::{BodyExt, Full};
+use hyper_rustls::{HttpsConnector, HttpsConnectorBuilder};
+use hyper_util::client::legacy::{Client, connect::HttpConnector};
+use hyper_util::rt::TokioExecutor;
+use rustls::pki_types::{CertificateDer, pem::PemObject};
+use serde_json::{Value, json};
+use testbed::User;
+use testbed::objects::{ATTACHMENTS, PVS};
+use tokio::sync::Semaphore;
+
+use super::world::{NODE_ID_ANNOTATION, Placement, World, finalizer};
+
+/// As many as the attacher starts with.
+const IN_FLIGHT: usize = 32;
+const STRATEGIC: &str = "application/strategic-merge-patch+json";
+const JSON_PATCH: &str = "application/json-patch+json";
+
+/// It acts as the attacher's user, so authorization and auditing cost the same.
+pub struct Floor {
+    client: Client<HttpsConnector<HttpConnector>, Full<Bytes>>,
+    url: String,
+    authorization: String,
+    finalizer: String,
+    slots: Semaphore,
+}
+
+impl Floor {
+    pub fn new(world: &World<'_>) -> Result<Self> {
+        let cluster = &world.stage.cluster;
+        let mut roots = rustls::RootCertStore::empty();
+        for certificate in CertificateDer::pem_file_iter(cluster.ca_file())? {
+            roots.add(certificate?)?;
+        }
+        #[allow(deprecated, reason = "the attacher uses ring too")]
+        let provider = Arc::new(rustls::crypto::ring::default_provider());
+        let tls = rustls::ClientConfig::builder_with_provider(provider)
+            .with_safe_default_protocol_versions()?
+            .with_root_certificates(roots)
+            .with_no_client_auth();
+        let mut tcp = HttpConnector::new();
+        tcp.enforce_http(false);
+        tcp.set_nodelay(true);
+        let connector = HttpsConnectorBuilder::new()
+            .with_tls_config(tls)
+            .https_only();
+        let connector = connector.enable_http1().wrap_connector(tcp);
+        Ok(Self {
+            client: Client::builder(TokioExecutor::new()).build(connector),
+            url: cluster.url(),
+            authorization: format!("Bearer {}", cluster.token(User::Stock)),
+            finalizer: finalizer(&world.driver()),
+            slots: Semaphore::new(IN_FLIGHT),
+        })
+    }
+
+    pub async fn attach(self: Arc<Self>, Placement { name, node }: Placement) -> Result<()> {
+        let node_id = format!("id-{node}");
+        let record = json!({"version": 1, "handle": format!("vol-{name}"), "nodeIDs": [node_id]});
+        let annotations =
+            json!({NODE_ID_ANNOTATION: node_id, "csi-attacher/record": record.to_string()});
+        let finalizers = [&self.finalizer];
+        let claim = json!({"metadata": {"finalizers": finalizers, "annotations": annotations}});
+        let hold = json!({"metadata": {"finalizers": finalizers}});
+        tokio::try_join!(
+            self.patch(format!("{ATTACHMENTS}/{name}"), STRATEGIC, claim),
+            self.patch(format!("{PVS}/{name}"), STRATEGIC, hold),
+        )?;
+        let context = json!({"devicePath": format!("/dev/vol-{name}")});
+        let status = json!({"attached": true, "attachmentMetadata": context});
+        let patch = json!([{"op": "add", "path": "/status", "value": status}]);
+        self.patch(format!("{ATTACHMENTS}/{name}/status"), JSON_PATCH, patch)
+            .await
+    }
+
+    pub async fn detach(self: Arc<Self>, Placement { name, .. }: Placement) -> Result<()> {
+        let patch = json!({"metadata": {"$deleteFromPrimitiveList/finalizers": [self.finalizer]}});
+        self.patch(format!("{ATTACHMENTS}/{name}"), STRATEGIC, patch)
+            .await
+    }
+
+    async fn patch(&self, path: String, content_type: &str, body: Value) -> Result<()> {
+        let _slot = self.slots.acquire().await?;
+        let request = Request::patch(format!("{}{path}", self.url))
+            .header(header::AUTHORIZATION, &self.authorization)
+            .header(header::CONTENT_TYPE, content_type)
+            .header(header::USER_AGENT, "floor")
+            .body(body.to_string().into())?;
+        let reply = self.client.request(request).await?;
+        let status = reply.status();
+        let body = reply.into_body().collect().await?.to_bytes();
+        ensure!(
+            status.is_success(),
+            "{path}: {status} {}",
+            String::from_utf8_lossy(&body)
+        );
+        Ok(())
+    }
+}

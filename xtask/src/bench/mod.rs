@@ -1,0 +1,150 @@
+//! The benchmark: our binary, the Go sidecar and a bare client, on a real API server.
+//!
+//! `schedule` decides what runs when, `workloads` what is measured, and `targets` what is good.
+
+mod contestant;
+mod floor;
+mod plot;
+mod results;
+mod schedule;
+mod table;
+mod targets;
+mod tracker;
+mod workloads;
+mod world;
+
+use std::fs;
+use std::path::PathBuf;
+use std::process::Command;
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, ensure};
+use testbed::build;
+use testbed::programs::{self, API_SERVER};
+
+use self::contestant::Binaries;
+use self::results::Results;
+use self::workloads::Workload;
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// What to run [default: all but scale]
+    #[arg(value_enum, value_name = "WORKLOAD")]
+    workloads: Vec<Workload>,
+    /// How often to run each workload
+    #[arg(long, default_value_t = 3, value_parser = clap::value_parser!(u16).range(1..))]
+    rounds: u16,
+    /// Volumes in a burst. A big cluster has ten times as many, and scale a hundred times
+    #[arg(long, default_value_t = 1000, value_parser = clap::value_parser!(u16).range(1..))]
+    count: u16,
+    /// Seconds after which a peer's run beside others is cut off
+    #[arg(long, value_name = "SECONDS", default_value_t = 45)]
+    time_cap: u16,
+    /// Measure this binary, in place of a release build
+    #[arg(long, value_name = "PATH")]
+    binary: Option<PathBuf>,
+    /// Where to write results.md, plot.svg and samples.json [default: target/benchmark]
+    #[arg(long, value_name = "DIR")]
+    out: Option<PathBuf>,
+}
+
+/// One run of the whole benchmark.
+struct Bench {
+    workloads: Vec<Workload>,
+    rounds: usize,
+    count: usize,
+    time_cap: Duration,
+    binaries: Binaries,
+    out: PathBuf,
+    /// The hardware and the versions, for the report.
+    setting: String,
+    started: Instant,
+    results: Results,
+}
+
+#[tokio::main(flavor = "current_thread")]
+pub async fn run(args: Args) -> Result<()> {
+    if cfg!(debug_assertions) {
+        eprintln!("warning: a debug build of the load generator distorts the figures");
+    }
+    let binaries = Binaries {
+        peer: match std::env::var_os("PEER") {
+            Some(path) if !path.is_empty() => Some(programs::given("PEER")?),
+            _ => None,
+        },
+        ours: match args.binary {
+            Some(path) => {
+                fs::canonicalize(&path).with_context(|| format!("no {}", path.display()))?
+            }
+            None => build::release_binary("csi-attacher")?,
+        },
+    };
+    let out = args
+        .out
+        .unwrap_or_else(|| build::workspace().join("target/benchmark"));
+    fs::create_dir_all(&out).with_context(|| format!("cannot create {}", out.display()))?;
+    let mut bench = Bench {
+        workloads: match args.workloads.is_empty() {
+            true => Workload::USUAL.into(),
+            false => args.workloads,
+        },
+        rounds: args.rounds.into(),
+        count: args.count.into(),
+        time_cap: Duration::from_secs(args.time_cap.into()),
+        binaries,
+        out,
+        setting: setting()?,
+        started: Instant::now(),
+        results: Results::default(),
+    };
+    let outcome = schedule::run(&mut bench).await;
+    bench.save()?;
+    println!("\n{}", table::render(&bench));
+    bench.progress(&format!(
+        "The table, plot and samples are in {}",
+        bench.out.display()
+    ));
+    outcome?;
+    let failures = bench.results.failures.len();
+    ensure!(failures == 0, "{failures} runs failed");
+    Ok(())
+}
+
+impl Bench {
+    fn wants(&self, workload: Workload) -> bool {
+        self.workloads.contains(&workload)
+    }
+
+    fn progress(&self, text: &str) {
+        let seconds = self.started.elapsed().as_secs();
+        eprintln!("[{:2}:{:02}] {text}", seconds / 60, seconds % 60);
+    }
+
+    /// Called after each run, so that an interrupted benchmark leaves what it has.
+    fn save(&self) -> Result<()> {
+        fs::write(self.out.join("results.md"), table::render(self))?;
+        fs::write(self.out.join("plot.svg"), plot::render(&self.results))?;
+        Ok(fs::write(
+            self.out.join("samples.json"),
+            self.results.to_json(),
+        )?)
+    }
+}
+
+fn setting() -> Result<String> {
+    let field = |file: &str, key: &str| {
+        let text = fs::read_to_string(file).ok()?;
+        let line = text.lines().find(|line| line.starts_with(key))?;
+        Some(line.split_once(':')?.1.trim().to_owned())
+    };
+    let cores = std::thread::available_parallelism()?;
+    let cpu = field("/proc/cpuinfo", "model name").unwrap_or_else(|| std::env::consts::ARCH.into());
+    let memory = field("/proc/meminfo", "MemTotal").context("the benchmark needs Linux's /proc")?;
+    let gib = memory.trim_end_matches(" kB").parse::<u64>()? >> 20;
+    let version = Command::new(API_SERVER.find()?).arg("--version").output()?;
+    let version = String::from_utf8_lossy(&version.stdout);
+    Ok(format!(
+        "{cores} cores of {cpu}, {gib} GiB, {}",
+        version.trim()
+    ))
+}

@@ -1,13 +1,159 @@
-//! Starts and joins the parts.
+//! Puts the parts together and runs them.
 
-use crate::Config;
+use std::{pin::pin, sync::Arc};
 
-/// Why the attacher stopped.
+use anyhow::Context;
+use futures::StreamExt;
+use tokio::select;
+
+use crate::{
+    Config,
+    cluster::{
+        api::Api,
+        lease::{Candidate, Elector},
+        transport,
+    },
+    controller::{Controller, Parting},
+    driver::{link::link, socket},
+    fence::Fence,
+    telemetry::{Telemetry, http},
+};
+
+/// Why [`run`] gave up. Its sources name the cause.
 #[derive(Debug, thiserror::Error)]
-#[error("this build has no controller")]
-pub struct Error(());
+#[error(transparent)]
+pub struct Error(anyhow::Error);
 
-/// Runs the attacher until `shutdown` resolves.
-pub async fn run(_config: Config, _shutdown: impl Future<Output = ()>) -> Result<(), Error> {
-    Err(Error(()))
+/// Attaches and detaches volumes until `shutdown` resolves, then gives the calls in flight 20
+/// seconds to finish.
+///
+/// It needs a tokio runtime with I/O and time. It logs through `tracing`, and installs neither a
+/// subscriber nor a signal handler.
+///
+/// # Errors
+///
+/// If it cannot start, if the Lease is lost, or if the driver comes back under another name.
+///
+/// # Examples
+///
+/// ```no_run
+/// # async fn embed() -> Result<(), Box<dyn std::error::Error>> {
+/// let config = csi_attacher::Config::from_args(["--csi-address=/csi/csi.sock", "--leader-election"])?;
+/// let shutdown = async { tokio::signal::ctrl_c().await.unwrap_or_default() };
+/// tokio::spawn(csi_attacher::run(config, shutdown)).await??;
+/// # Ok(())
+/// # }
+/// ```
+pub async fn run(config: Config, shutdown: impl Future<Output = ()>) -> Result<(), Error> {
+    serve_and_operate(config, shutdown).await.map_err(Error)
+}
+
+async fn serve_and_operate(
+    config: Config,
+    shutdown: impl Future<Output = ()>,
+) -> anyhow::Result<()> {
+    let telemetry = Arc::new(Telemetry::new()?);
+    telemetry.metrics.include_process()?;
+    let ports = Ports::open(&config).await?;
+    let Some(endpoint) = config.http.clone() else {
+        return operate(config, ports, telemetry, shutdown).await;
+    };
+    // Before the driver is waited for, since liveness probes start at once.
+    let listener = http::bind(&endpoint)
+        .await
+        .with_context(|| format!("cannot listen on {}", endpoint.address))?;
+    select! {
+        never = http::serve(listener, endpoint, telemetry.clone()) => match never {},
+        outcome = operate(config, ports, telemetry, shutdown) => outcome,
+    }
+}
+
+/// Every way to the outside. The simulation puts its models here.
+pub(crate) struct Ports {
+    pub api: Api,
+    pub dial: socket::Dial,
+    pub fence: Fence,
+    /// With leader election: connections for the Lease alone, and who asks for it.
+    pub lease: Option<(Api, Candidate)>,
+}
+
+impl Ports {
+    async fn open(config: &Config) -> anyhow::Result<Self> {
+        let cluster = transport::load_config(config.kubeconfig.as_deref()).await?;
+        let (fence, lease) = match &config.election {
+            None => (Fence::open(), None),
+            Some(election) => {
+                let candidate = Candidate::of_this_pod(
+                    election.namespace.as_deref(),
+                    cluster.cluster_url.to_string(),
+                );
+                let candidate = candidate
+                    .context("cannot read the hostname, which is the identity for the Lease")?;
+                (
+                    Fence::closed(),
+                    Some((Api::new(transport::connect(&cluster, None)?), candidate)),
+                )
+            }
+        };
+        let api = Api::new(transport::connect(&cluster, Some(fence.clone()))?);
+        Ok(Self {
+            api,
+            dial: socket::dialer(config.csi_address.clone(), fence.clone()),
+            fence,
+            lease,
+        })
+    }
+}
+
+/// One future that spawns nothing: dropping it stops all work at once.
+pub(crate) async fn operate(
+    config: Config,
+    ports: Ports,
+    telemetry: Arc<Telemetry>,
+    shutdown: impl Future<Output = ()>,
+) -> anyhow::Result<()> {
+    let Ports {
+        api,
+        dial,
+        fence,
+        lease,
+    } = ports;
+    let (config, mut shutdown) = (Arc::new(config), pin!(shutdown));
+    let mut link = link(dial, config.clone(), fence.clone(), telemetry.clone());
+    let driver = select! {
+        biased;
+        () = &mut shutdown => return Ok(()),
+        first = link.next() => first.transpose()?.flatten().context("the link to the driver ended")?,
+    };
+    let election = lease.zip(config.election.clone());
+    let election = election.map(|((api, candidate), election)| {
+        Elector::new(
+            api,
+            election,
+            candidate,
+            &driver.name,
+            fence.clone(),
+            telemetry.clone(),
+        )
+    });
+    let (elector, seat) = election.unzip();
+    let controller =
+        Controller::new(config, api, fence, driver, seat, telemetry).run(link, shutdown);
+    let Some(elector) = elector else {
+        return Ok(controller.await.outcome?);
+    };
+
+    let mut elector = pin!(elector.run());
+    let Parting {
+        outcome,
+        release_lease,
+    } = select! {
+        biased;
+        lost = &mut elector => return Ok(lost?),
+        parting = controller => parting,
+    };
+    if release_lease {
+        elector.await?;
+    }
+    Ok(outcome?)
 }

@@ -21,6 +21,7 @@ use crate::{
     config::{self, Refusal},
     run,
     telemetry::logs,
+    text,
 };
 
 const VERSION: &str = env!("CARGO_PKG_VERSION");
@@ -41,7 +42,7 @@ pub fn cli() -> ExitCode {
     match run_until_signal(config) {
         Ok(()) => ExitCode::SUCCESS,
         Err(failure) => {
-            let message = logs::with_causes(failure.as_ref());
+            let message = text::with_causes(failure.as_ref());
             error!(err = message, "Exiting");
             leave_termination_message(&message);
             ExitCode::FAILURE

@@ -19,7 +19,6 @@ use std::io::{self, Write};
 use tracing::{Event, Level, Metadata, Subscriber, level_filters::LevelFilter, span};
 
 use self::line::Line;
-pub(crate) use self::line::with_causes;
 use crate::config::Logging;
 
 const CRATE: &str = "csi_attacher";

@@ -2,19 +2,70 @@
 
 pub(crate) mod http;
 pub(crate) mod logs;
+pub(crate) mod metrics;
 
-pub(crate) struct Telemetry;
+use std::{
+    sync::{Mutex, PoisonError},
+    time::Duration,
+};
+
+use metrics::Metrics;
+use tokio::time::Instant;
+
+/// How long past its Lease a leader counts as healthy, as in the Go sidecar.
+const LEASE_GRACE: Duration = Duration::from_secs(20);
+
+pub(crate) struct Telemetry {
+    pub metrics: Metrics,
+    health: Mutex<Health>,
+}
+
+#[derive(Clone, Copy)]
+struct Health {
+    ready: Result<(), &'static str>,
+    lease_deadline: Option<Instant>,
+}
 
 impl Telemetry {
-    pub(crate) fn render(&self) -> String {
-        String::new()
+    pub fn new() -> prometheus::Result<Self> {
+        let health = Health {
+            ready: Err("the driver is not ready"),
+            lease_deadline: None,
+        };
+        Ok(Self {
+            metrics: Metrics::new()?,
+            health: Mutex::new(health),
+        })
     }
 
-    pub(crate) fn ready(&self) -> Result<(), &'static str> {
-        Err("there is no controller")
+    pub fn render(&self) -> String {
+        self.metrics.render()
     }
 
-    pub(crate) fn lease_healthy(&self) -> Result<(), &'static str> {
-        Ok(())
+    pub fn ready(&self) -> Result<(), &'static str> {
+        self.health(|health| health.ready)
+    }
+
+    pub fn set_ready(&self, ready: Result<(), &'static str>) {
+        self.health(|health| health.ready = ready);
+    }
+
+    pub fn lease_healthy(&self) -> Result<(), &'static str> {
+        match self.health(|health| health.lease_deadline) {
+            Some(deadline) if Instant::now() > deadline + LEASE_GRACE => {
+                Err("the Lease is not being renewed")
+            }
+            _ => Ok(()),
+        }
+    }
+
+    /// `None` on a standby.
+    pub fn set_lease_deadline(&self, deadline: Option<Instant>) {
+        self.metrics.lease_held.set(deadline.is_some().into());
+        self.health(|health| health.lease_deadline = deadline);
+    }
+
+    fn health<T>(&self, read_or_write: impl FnOnce(&mut Health) -> T) -> T {
+        read_or_write(&mut self.health.lock().unwrap_or_else(PoisonError::into_inner))
     }
 }

@@ -3,7 +3,7 @@
 use std::{
     error::Error,
     fmt::{self, Display, Formatter, Write},
-    iter, process,
+    process,
 };
 
 use jiff::{Timestamp, tz::Offset};
@@ -13,6 +13,7 @@ use tracing::{
 };
 
 use super::{source, verbosity};
+use crate::text::with_causes;
 
 pub(super) struct Line {
     site: &'static Metadata<'static>,
@@ -124,18 +125,6 @@ impl Visit for Line {
             self.record_debug(field, &value);
         }
     }
-}
-
-/// An error and its causes on one line. A cause that its parent has quoted is not repeated.
-pub(crate) fn with_causes(error: &(dyn Error + 'static)) -> String {
-    let mut text = error.to_string();
-    for cause in iter::successors(error.source(), |&cause| cause.source()) {
-        let cause = cause.to_string();
-        if !text.contains(&cause) {
-            text.extend([": ", &cause]);
-        }
-    }
-    text
 }
 
 /// A string literal of both JSON and Go, with nothing in it that could end a line or steer a terminal.

@@ -1,0 +1,395 @@
+//! Leader election on the Go sidecar's Lease, so that replicas of both can share it.
+//!
+//! Clocks of different hosts are never compared: a Lease expires when this process has seen it
+//! unchanged for its duration.
+
+mod candidate;
+
+use std::{sync::Arc, time::Duration};
+
+pub(crate) use candidate::Candidate;
+use futures::StreamExt;
+use k8s_openapi::{
+    api::coordination::v1::{Lease, LeaseSpec},
+    apimachinery::pkg::apis::meta::v1::MicroTime,
+};
+use tokio::{
+    select,
+    sync::watch,
+    time::{Instant, sleep, sleep_until, timeout},
+};
+use tracing::{info, warn};
+
+use super::{
+    api::{Api, ApiError, ErrorKind, Request},
+    names,
+    watch::{self as changes, Change, Changes},
+    wire,
+};
+use crate::{config::Election, fence::Fence, telemetry::Telemetry};
+
+/// The controller's side of the election.
+pub(crate) struct Seat {
+    /// Whether to hold the Lease. Clear it only when no call or write is under way.
+    pub wanted: watch::Sender<bool>,
+    pub held: watch::Receiver<bool>,
+}
+
+#[derive(Debug, thiserror::Error)]
+pub(crate) enum Lost {
+    #[error("lost the Lease: it was not renewed within {0:?}")]
+    NotRenewed(Duration),
+    #[error("lost the Lease: {0:?} holds it now")]
+    Taken(String),
+}
+
+pub(crate) struct Elector {
+    api: Api,
+    election: Election,
+    candidate: Candidate,
+    name: String,
+    collection: String,
+    fence: Fence,
+    telemetry: Arc<Telemetry>,
+    wanted: watch::Receiver<bool>,
+    held: watch::Sender<bool>,
+    /// The Lease as last read or written; `None` if there is none.
+    lease: Option<Lease>,
+    /// When another holder's claim runs out.
+    free_at: Instant,
+}
+
+impl Elector {
+    /// `api` needs connections of its own, so that a renewal waits behind nothing.
+    pub fn new(
+        api: Api,
+        election: Election,
+        candidate: Candidate,
+        driver: &str,
+        fence: Fence,
+        telemetry: Arc<Telemetry>,
+    ) -> (Self, Seat) {
+        let (want, wanted) = watch::channel(false);
+        let (held, hold) = watch::channel(false);
+        let collection = format!(
+            "/apis/coordination.k8s.io/v1/namespaces/{}/leases",
+            names::escape(&candidate.namespace)
+        );
+        let name = names::lease(driver);
+        let elector = Self {
+            api,
+            election,
+            candidate,
+            name,
+            collection,
+            fence,
+            telemetry,
+            wanted,
+            held,
+            lease: None,
+            free_at: Instant::now(),
+        };
+        (
+            elector,
+            Seat {
+                wanted: want,
+                held: hold,
+            },
+        )
+    }
+
+    /// Ends once the [`Seat`] is dropped and the Lease released. Dropping this future instead
+    /// lets the Lease expire.
+    pub async fn run(mut self) -> Result<(), Lost> {
+        let selected = format!(
+            "{}?fieldSelector=metadata.name%3D{}",
+            self.collection, self.name
+        );
+        let mut changes = changes::follow(self.api.clone(), selected);
+        let mut wanted = self.wanted.clone();
+        while self.wanted.has_changed().is_ok() && wanted.wait_for(|wanted| *wanted).await.is_ok() {
+            let Some(_identity) = self.candidate.reserve(&self.name) else {
+                sleep(self.election.retry_period / 20).await;
+                continue;
+            };
+            if let Some(since) = self.campaign(&mut changes).await {
+                let led = self.lead(since, &mut changes).await;
+                self.telemetry.set_lease_deadline(None);
+                self.held.send_replace(false);
+                led?;
+                self.fence.close();
+                self.release().await;
+            }
+        }
+        Ok(())
+    }
+
+    /// Gives the time at which the winning write was sent, or `None` once the Lease is not wanted.
+    async fn campaign(&mut self, changes: &mut Changes<wire::Any>) -> Option<Instant> {
+        info!(
+            lease = self.name,
+            namespace = self.candidate.namespace,
+            identity = self.candidate.identity,
+            "Asking for the Lease"
+        );
+        let mut wanted = self.wanted.clone();
+        loop {
+            let period = self.election.retry_period;
+            let again = match timeout(self.work_time(), self.try_to_acquire()).await {
+                Ok(Ok(Some(since))) => return Some(since),
+                // The watch is only a hint, so a standby also polls.
+                Ok(Ok(None)) => self.free_at.min(Instant::now() + period),
+                Ok(Err(error)) if error.kind == ErrorKind::Conflict => Instant::now() + period / 50,
+                Ok(Err(error)) => {
+                    warn!(err = %error, "Cannot take the Lease");
+                    Instant::now()
+                        + if error.is_passing() {
+                            period / 5
+                        } else {
+                            period
+                        }
+                }
+                Err(_) => Instant::now(),
+            };
+            select! {
+                biased;
+                () = unwanted(&mut wanted) => return None,
+                _ = changes.next() => {}
+                () = sleep_until(again) => {}
+            }
+        }
+    }
+
+    async fn try_to_acquire(&mut self) -> Result<Option<Instant>, ApiError> {
+        self.read().await?;
+        let sent = Instant::now();
+        if sent < self.free_at {
+            return Ok(None);
+        }
+        self.write(self.claimed()).await?;
+        Ok(Some(sent))
+    }
+
+    async fn lead(
+        &mut self,
+        mut renewed: Instant,
+        changes: &mut Changes<wire::Any>,
+    ) -> Result<(), Lost> {
+        info!(lease = self.name, "Leading");
+        let mut wanted = self.wanted.clone();
+        let work_time = self.work_time();
+        self.fence.hold_until(renewed + work_time);
+        self.held.send_replace(true);
+        loop {
+            let deadline = renewed + work_time;
+            self.telemetry
+                .set_lease_deadline(Some(renewed + self.election.lease_duration));
+            renewed = select! {
+                biased;
+                () = sleep_until(deadline) => return Err(Lost::NotRenewed(work_time)),
+                () = unwanted(&mut wanted) => return Ok(()),
+                renewal = self.renew(renewed, changes) => renewal?,
+            };
+            // A reply that arrives past the deadline comes too late: connections are already cut.
+            if !self.fence.permits() {
+                return Err(Lost::NotRenewed(work_time));
+            }
+            self.fence.hold_until(renewed + work_time);
+        }
+    }
+
+    /// Waits for the next renewal to be due, and tries until it succeeds.
+    async fn renew(
+        &mut self,
+        last: Instant,
+        changes: &mut Changes<wire::Any>,
+    ) -> Result<Instant, Lost> {
+        let work_time = self.work_time();
+        let due = last + self.election.retry_period.min(work_time / 2);
+        loop {
+            select! {
+                biased;
+                () = sleep_until(due) => break,
+                change = changes.next() => if self.is_news(change) { break },
+            }
+        }
+        let mut reread = false;
+        loop {
+            let sent = Instant::now();
+            // Short, so that one dead connection does not use up the deadline.
+            match timeout(work_time / 4, self.write_if_ours(reread, Self::claimed)).await {
+                Ok(Ok(true)) => return Ok(sent),
+                Ok(Ok(false)) => return Err(Lost::Taken(self.holder().to_owned())),
+                Ok(Err(error))
+                    if matches!(error.kind, ErrorKind::Conflict | ErrorKind::NotFound)
+                        && !reread => {}
+                Ok(Err(error)) => {
+                    warn!(err = %error, "Cannot renew the Lease");
+                    sleep(work_time / 40).await;
+                }
+                Err(_) => warn!("Cannot renew the Lease: the API server is slow to answer"),
+            }
+            if !std::mem::replace(&mut reread, true) {
+                self.telemetry.metrics.lease_slow_renewals.inc();
+            }
+        }
+    }
+
+    /// Whether the watch tells of a write that was not ours.
+    fn is_news(&self, change: Option<Change<wire::Any>>) -> bool {
+        let version = |text: &str| text.parse::<u64>().ok();
+        let ours = self
+            .lease
+            .as_ref()
+            .and_then(|lease| version(lease.metadata.resource_version.as_ref()?));
+        match change {
+            Some(Change::Applied(lease) | Change::Deleted(lease)) => {
+                version(&lease.metadata.resource_version) > ours
+            }
+            _ => false,
+        }
+    }
+
+    async fn release(&mut self) {
+        let release = async {
+            match self.write_if_ours(false, Self::released).await {
+                Ok(done) => Ok(done),
+                Err(_) => self.write_if_ours(true, Self::released).await,
+            }
+        };
+        match timeout(Duration::from_secs(3), release).await {
+            Ok(Ok(_)) => info!("Released the Lease"),
+            Ok(Err(error)) => warn!(err = %error, "Cannot release the Lease; it will expire"),
+            Err(_) => warn!("Cannot release the Lease in time; it will expire"),
+        }
+    }
+
+    /// Gives false if another replica has taken the Lease.
+    async fn write_if_ours(
+        &mut self,
+        reread: bool,
+        spec: fn(&Self) -> LeaseSpec,
+    ) -> Result<bool, ApiError> {
+        if reread {
+            self.read().await?;
+            if self.lease.is_some() && self.holder() != self.candidate.identity {
+                return Ok(false);
+            }
+        }
+        self.write(spec(self)).await.map(|()| true)
+    }
+
+    async fn read(&mut self) -> Result<(), ApiError> {
+        let lease: Option<Lease> = match self.api.send(&Request::get(self.path())).await {
+            Ok(lease) => Some(lease),
+            Err(error) if error.kind == ErrorKind::NotFound => None,
+            Err(error) => return Err(error),
+        };
+        let changed =
+            lease.as_ref().map(|lease| &lease.spec) != self.lease.as_ref().map(|lease| &lease.spec);
+        let (old_holder, old_claim) = (self.holder().to_owned(), self.foreign_claim());
+        self.lease = lease;
+        if changed {
+            // Deleting a Lease does not stop its holder, so the old claim counts once more.
+            self.free_at = Instant::now()
+                + if self.lease.is_some() {
+                    self.foreign_claim()
+                } else {
+                    old_claim
+                };
+            if self.holder() != old_holder && !self.foreign_claim().is_zero() {
+                info!(holder = self.holder(), "Another replica leads");
+            }
+        }
+        Ok(())
+    }
+
+    async fn write(&mut self, spec: LeaseSpec) -> Result<(), ApiError> {
+        let mut lease = self.lease.clone().unwrap_or_default();
+        lease.metadata.name = Some(self.name.clone());
+        lease.metadata.managed_fields = None;
+        lease
+            .metadata
+            .labels
+            .get_or_insert_default()
+            .extend(self.election.labels.clone());
+        lease.spec = Some(spec);
+        let body = serde_json::to_value(lease).unwrap_or_default();
+        let request = match self.lease {
+            Some(_) => Request::update(self.path(), &body),
+            None => Request::create(self.collection.clone(), &body),
+        };
+        self.lease = Some(self.api.send(&request).await?);
+        Ok(())
+    }
+
+    fn claimed(&self) -> LeaseSpec {
+        let mut spec = self.spec().cloned().unwrap_or_default();
+        let now = Some(MicroTime(jiff::Timestamp::now()));
+        if self.holder() != self.candidate.identity {
+            let transitions = spec.lease_transitions.unwrap_or_default().saturating_add(1);
+            spec.lease_transitions = Some(if self.lease.is_some() { transitions } else { 0 });
+            spec.holder_identity = Some(self.candidate.identity.clone());
+            spec.acquire_time.clone_from(&now);
+        }
+        let seconds = i32::try_from(self.written_duration().as_secs()).unwrap_or(i32::MAX);
+        LeaseSpec {
+            lease_duration_seconds: Some(seconds),
+            renew_time: now,
+            ..spec
+        }
+    }
+
+    fn released(&self) -> LeaseSpec {
+        let now = Some(MicroTime(jiff::Timestamp::now()));
+        LeaseSpec {
+            holder_identity: Some(String::new()),
+            lease_duration_seconds: Some(1),
+            acquire_time: now.clone(),
+            renew_time: now,
+            ..self.spec().cloned().unwrap_or_default()
+        }
+    }
+
+    /// The Lease holds whole seconds.
+    fn written_duration(&self) -> Duration {
+        Duration::from_secs(self.election.lease_duration.as_secs().max(1))
+    }
+
+    /// How long one renewal allows work: never as long as others wait.
+    fn work_time(&self) -> Duration {
+        self.election
+            .renew_deadline
+            .min(self.written_duration().mul_f64(0.95))
+    }
+
+    /// How long the Lease belongs to someone else after its last change.
+    fn foreign_claim(&self) -> Duration {
+        if self.holder().is_empty() || self.holder() == self.candidate.identity {
+            return Duration::ZERO;
+        }
+        let seconds = self
+            .spec()
+            .and_then(|spec| u64::try_from(spec.lease_duration_seconds?).ok());
+        seconds.map_or(self.election.lease_duration, Duration::from_secs)
+    }
+
+    fn spec(&self) -> Option<&LeaseSpec> {
+        self.lease.as_ref()?.spec.as_ref()
+    }
+
+    fn holder(&self) -> &str {
+        self.spec()
+            .and_then(|spec| spec.holder_identity.as_deref())
+            .unwrap_or_default()
+    }
+
+    fn path(&self) -> String {
+        format!("{}/{}", self.collection, self.name)
+    }
+}
+
+/// Also ends when the [`Seat`] is dropped.
+async fn unwanted(wanted: &mut watch::Receiver<bool>) {
+    let _ = wanted.wait_for(|wanted| !wanted).await;
+}

@@ -1,0 +1,221 @@
+//! A paged list and then a watch, kept up for ever.
+//!
+//! kube's `watcher` would do the same, but it holds each page three times over, gives a page no
+//! deadline, drops `Retry-After` and logs a reply that fails to parse.
+
+use std::time::Duration;
+
+use futures::stream::{self, BoxStream};
+use http_body_util::BodyExt;
+use serde::Deserialize;
+use tokio::time::{Instant, sleep, timeout};
+use tracing::{debug, info, warn};
+
+use super::{
+    api::{self, Api, ApiError, Body, ErrorKind, Page, Request, Status},
+    wire::Object,
+};
+use crate::backoff::Backoff;
+
+/// The server ends each watch after this long, so a longer silence means a dead connection.
+const LENGTH: Duration = Duration::from_secs(60);
+const SILENCE: Duration = Duration::from_secs(70);
+const LOG_EVERY: Duration = Duration::from_secs(30);
+
+pub(crate) enum Change<T> {
+    /// A consistent list is about to be asked for.
+    ListStarts,
+    Listed(Vec<T>),
+    /// What the list left out is gone.
+    ListEnds,
+    Applied(T),
+    Deleted(T),
+}
+
+pub(crate) type Changes<T> = BoxStream<'static, Change<T>>;
+
+/// `collection` may carry a query. Dropping the stream ends the watch.
+pub(crate) fn follow<T: Object>(api: Api, collection: String) -> Changes<T> {
+    let follower = Follower {
+        api,
+        collection,
+        phase: Phase::Start,
+        version: String::new(),
+        backoff: Backoff::api(),
+        complained: None,
+    };
+    Box::pin(stream::unfold(Box::new(follower), |mut follower| async {
+        loop {
+            match follower.step().await {
+                Ok(Some(change)) => return Some((change, follower)),
+                Ok(None) => {}
+                Err(error) => follower.recover(&error).await,
+            }
+        }
+    }))
+}
+
+struct Follower {
+    api: Api,
+    collection: String,
+    phase: Phase,
+    version: String,
+    backoff: Backoff,
+    complained: Option<Instant>,
+}
+
+enum Phase {
+    Start,
+    Listing { token: String },
+    Listed,
+    Connecting,
+    Watching(Lines),
+}
+
+#[derive(Deserialize)]
+struct Event<T> {
+    #[serde(rename = "type")]
+    kind: EventKind,
+    object: T,
+}
+
+#[derive(Deserialize, PartialEq)]
+#[serde(rename_all = "UPPERCASE")]
+enum EventKind {
+    Added,
+    Modified,
+    Deleted,
+    Bookmark,
+    Error,
+}
+
+impl Follower {
+    async fn step<T: Object>(&mut self) -> Result<Option<Change<T>>, ApiError> {
+        match &mut self.phase {
+            Phase::Start => {
+                self.phase = Phase::Listing {
+                    token: String::new(),
+                };
+                Ok(Some(Change::ListStarts))
+            }
+            Phase::Listing { token } => {
+                let page: Page<T> = self
+                    .api
+                    .send(&Request::page(&self.collection, token))
+                    .await?;
+                *token = page.metadata.token;
+                if token.is_empty() {
+                    self.version = page.metadata.resource_version;
+                    self.phase = Phase::Listed;
+                }
+                Ok(Some(Change::Listed(page.items.unwrap_or_default())))
+            }
+            Phase::Listed => {
+                self.phase = Phase::Connecting;
+                Ok(Some(Change::ListEnds))
+            }
+            Phase::Connecting => {
+                let request = Request::watch(&self.collection, &self.version, LENGTH);
+                let body = self.api.stream(&request).await?;
+                self.phase = Phase::Watching(Lines {
+                    request,
+                    body,
+                    buffer: Vec::new(),
+                    read: 0,
+                });
+                if self.complained.take().is_some() {
+                    info!(collection = self.collection, "Watching again");
+                }
+                Ok(None)
+            }
+            Phase::Watching(lines) => {
+                let Some(Event { kind, object }) = lines.next_event::<T>().await? else {
+                    // Paced, in case the server ends every watch at once.
+                    self.phase = Phase::Connecting;
+                    sleep(self.backoff.next_delay()).await;
+                    return Ok(None);
+                };
+                self.backoff.reset();
+                self.version.clone_from(&object.meta().resource_version);
+                Ok(match kind {
+                    EventKind::Added | EventKind::Modified => Some(Change::Applied(object)),
+                    EventKind::Deleted => Some(Change::Deleted(object)),
+                    EventKind::Bookmark | EventKind::Error => None,
+                })
+            }
+        }
+    }
+
+    async fn recover(&mut self, error: &ApiError) {
+        if error.kind == ErrorKind::Expired {
+            debug!(
+                collection = self.collection,
+                "The watch expired; listing again"
+            );
+        } else if self.complained.is_none_or(|at| at.elapsed() >= LOG_EVERY) {
+            self.complained = Some(Instant::now());
+            warn!(err = %error, "Cannot follow the API server; trying again");
+        }
+        if matches!(error.kind, ErrorKind::Expired | ErrorKind::Refused) {
+            self.phase = Phase::Start;
+        } else if matches!(self.phase, Phase::Watching(_)) {
+            self.phase = Phase::Connecting;
+        }
+        sleep(
+            self.backoff
+                .next_delay()
+                .max(error.retry_after().unwrap_or_default()),
+        )
+        .await;
+    }
+}
+
+/// A watch's body, which has one event on each line.
+struct Lines {
+    request: Request,
+    body: Body,
+    buffer: Vec<u8>,
+    read: usize,
+}
+
+impl Lines {
+    async fn next_event<T: Object>(&mut self) -> Result<Option<Event<T>>, ApiError> {
+        let mut searched = self.read;
+        loop {
+            if let Some(offset) = memchr::memchr(b'\n', &self.buffer[searched..]) {
+                let line = self.read..searched + offset;
+                self.read = line.end + 1;
+                return decode(&self.request, &self.buffer[line]).map(Some);
+            }
+            self.buffer.drain(..std::mem::take(&mut self.read));
+            searched = self.buffer.len();
+            match timeout(SILENCE, self.body.frame()).await {
+                Ok(Some(frame)) => api::append(&self.request, &mut self.buffer, frame)?,
+                Ok(None) => return Ok(None),
+                Err(_) => {
+                    return Err(self
+                        .request
+                        .error(ErrorKind::Unavailable, "the connection went silent"));
+                }
+            }
+        }
+    }
+}
+
+fn decode<T: Object>(request: &Request, line: &[u8]) -> Result<Event<T>, ApiError> {
+    let event = api::parse::<Event<T>>(request, line);
+    if event
+        .as_ref()
+        .is_ok_and(|event| event.kind != EventKind::Error)
+    {
+        return event;
+    }
+    match api::parse::<Event<Status>>(request, line) {
+        Ok(Event {
+            kind: EventKind::Error,
+            object,
+        }) => Err(object.into_error(request, None)),
+        // The same event would come again; a list goes past it.
+        _ => Err(request.error(ErrorKind::Refused, "an event is not the expected JSON")),
+    }
+}

@@ -1,0 +1,127 @@
+//! The fields in use, as the API server sends them. Any may be absent or null, so that no object
+//! can fail the page that it is on.
+
+use std::collections::BTreeMap;
+
+use serde::{
+    Deserialize, Deserializer,
+    de::{DeserializeOwned, IgnoredAny},
+};
+
+use crate::volume::VolumeSpec;
+
+pub(crate) trait Object: DeserializeOwned + Send + 'static {
+    fn meta(&self) -> &Meta;
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub(crate) struct Meta {
+    pub name: String,
+    pub uid: String,
+    pub resource_version: String,
+    pub creation_timestamp: Option<String>,
+    pub deletion_timestamp: Option<String>,
+    #[serde(deserialize_with = "or_default")]
+    pub finalizers: Vec<String>,
+    #[serde(deserialize_with = "or_default")]
+    pub labels: BTreeMap<String, String>,
+    #[serde(deserialize_with = "or_default")]
+    pub annotations: BTreeMap<String, String>,
+}
+
+impl Meta {
+    /// The patch that removes the last finalizer is answered with the object, though it is gone.
+    pub fn is_gone(&self) -> bool {
+        self.deletion_timestamp.is_some() && self.finalizers.is_empty()
+    }
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default)]
+pub(crate) struct VolumeAttachment {
+    pub metadata: Meta,
+    #[serde(deserialize_with = "or_default")]
+    pub spec: AttachmentSpec,
+    #[serde(deserialize_with = "or_default")]
+    pub status: AttachmentStatus,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub(crate) struct AttachmentSpec {
+    pub attacher: String,
+    pub node_name: String,
+    #[serde(deserialize_with = "or_default")]
+    pub source: AttachmentSource,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub(crate) struct AttachmentSource {
+    pub persistent_volume_name: Option<String>,
+    pub inline_volume_spec: Option<Box<VolumeSpec>>,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub(crate) struct AttachmentStatus {
+    pub attached: bool,
+    pub detach_error: Option<IgnoredAny>,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default)]
+pub(crate) struct PersistentVolume {
+    pub metadata: Meta,
+    #[serde(deserialize_with = "or_default")]
+    pub spec: VolumeSpec,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default)]
+pub(crate) struct CsiNode {
+    pub metadata: Meta,
+    #[serde(deserialize_with = "or_default")]
+    pub spec: CsiNodeSpec,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default)]
+pub(crate) struct CsiNodeSpec {
+    #[serde(deserialize_with = "or_default")]
+    pub drivers: Vec<NodeDriver>,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default)]
+pub(crate) struct NodeDriver {
+    pub name: String,
+    #[serde(rename = "nodeID")]
+    pub node_id: String,
+}
+
+/// An object of any kind, for when only its change matters.
+#[derive(Default, Deserialize)]
+#[serde(default)]
+pub(crate) struct Any {
+    pub metadata: Meta,
+}
+
+macro_rules! objects {
+    ($($kind:ty),*) => {$(
+        impl Object for $kind {
+            fn meta(&self) -> &Meta {
+                &self.metadata
+            }
+        }
+    )*};
+}
+
+objects!(VolumeAttachment, PersistentVolume, CsiNode, Any);
+
+fn or_default<'de, D: Deserializer<'de>, T: Default + Deserialize<'de>>(
+    input: D,
+) -> Result<T, D::Error> {
+    Ok(Option::deserialize(input)?.unwrap_or_default())
+}

@@ -1,0 +1,112 @@
+//! Asking a driver whether it is ready, what it is called and what it can do.
+
+use std::{io, path::Path, sync::Arc, time::Duration};
+
+use super::{
+    CallError, Driver,
+    csi::{
+        self,
+        controller_service_capability::{self as controller, rpc::Type as Can},
+        plugin_capability::{self as plugin, service},
+    },
+    rpc::Rpc,
+    socket,
+};
+use crate::{Name, fence::Fence, telemetry::Telemetry};
+
+/// The metrics' name for a driver that has not told its own yet.
+pub(super) const UNKNOWN: &str = "unknown-driver";
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(crate) struct Capabilities {
+    pub publish: bool,
+    pub read_only: bool,
+    pub single_node_multi_writer: bool,
+    /// ListVolumes tells where each volume is published.
+    pub list_published: bool,
+}
+
+#[derive(Debug, thiserror::Error)]
+pub(crate) enum GreetError {
+    #[error(transparent)]
+    Connect(#[from] io::Error),
+    #[error("the driver says that it is not ready")]
+    NotReady,
+    #[error("{method} failed: {error}")]
+    Call {
+        method: &'static str,
+        error: CallError,
+    },
+    #[error("the driver's name is empty")]
+    Nameless,
+}
+
+/// One try, on a connection of its own.
+pub(crate) async fn identify(socket: &Path, timeout: Duration) -> Result<Driver, GreetError> {
+    let channel = socket::connect(socket.to_owned(), Fence::open())
+        .await?
+        .channel;
+    let telemetry = Arc::new(Telemetry::new().map_err(io::Error::other)?);
+    greet(Rpc {
+        channel,
+        timeout,
+        fence: Fence::open(),
+        telemetry,
+        driver: UNKNOWN.into(),
+        max_log_length: None,
+    })
+    .await
+}
+
+pub(super) async fn greet(mut rpc: Rpc) -> Result<Driver, GreetError> {
+    let probe: csi::ProbeResponse = ask(&rpc, "/csi.v1.Identity/Probe").await?;
+    if probe.ready == Some(false) {
+        return Err(GreetError::NotReady);
+    }
+    let info: csi::GetPluginInfoResponse = ask(&rpc, "/csi.v1.Identity/GetPluginInfo").await?;
+    if info.name.is_empty() {
+        return Err(GreetError::Nameless);
+    }
+    let name: Name = info.name.into();
+    rpc.driver = name.clone();
+    Ok(Driver {
+        name,
+        capabilities: capabilities(&rpc).await?,
+        rpc,
+    })
+}
+
+async fn capabilities(rpc: &Rpc) -> Result<Capabilities, GreetError> {
+    let services: csi::GetPluginCapabilitiesResponse =
+        ask(rpc, "/csi.v1.Identity/GetPluginCapabilities").await?;
+    let is_controller = |capability: &csi::PluginCapability| matches!(capability.r#type, Some(plugin::Type::Service(offered)) if offered.r#type() == service::Type::ControllerService);
+    if !services.capabilities.iter().any(is_controller) {
+        return Ok(Capabilities::default());
+    }
+    let offered: csi::ControllerGetCapabilitiesResponse =
+        ask(rpc, "/csi.v1.Controller/ControllerGetCapabilities").await?;
+    let has = |wanted: Can| {
+        let mut calls = offered
+            .capabilities
+            .iter()
+            .filter_map(|capability| capability.r#type);
+        calls.any(|controller::Type::Rpc(call)| call.r#type() == wanted)
+    };
+    Ok(Capabilities {
+        publish: has(Can::PublishUnpublishVolume),
+        read_only: has(Can::PublishReadonly),
+        single_node_multi_writer: has(Can::SingleNodeMultiWriter),
+        list_published: has(Can::ListVolumes) && has(Can::ListVolumesPublishedNodes),
+    })
+}
+
+/// These requests have no fields.
+async fn ask<R: prost::Message + Default + 'static>(
+    rpc: &Rpc,
+    path: &'static str,
+) -> Result<R, GreetError> {
+    let method = path.rsplit('/').next().unwrap_or(path);
+    rpc.call(path, (), false)
+        .await
+        .map_err(|error| GreetError::Call { method, error })
+}

@@ -1,0 +1,140 @@
+//! Keeps a connection to the driver through its restarts, and tells when it comes and goes.
+
+use std::{io, sync::Arc, time::Duration};
+
+use futures::{
+    future::BoxFuture,
+    stream::{self, BoxStream},
+};
+use tokio::time::{Instant, sleep};
+use tracing::{info, warn};
+
+use super::{
+    Driver,
+    identity::{self, GreetError},
+    rpc::Rpc,
+    socket::{Connection, Dial},
+};
+use crate::{Name, config::Config, fence::Fence, telemetry::Telemetry};
+
+const REDIAL: Duration = Duration::from_millis(100);
+const REPROBE: Duration = Duration::from_secs(1);
+const LOG_EVERY: Duration = Duration::from_secs(10);
+/// A driver may set its socket's mode a moment after making it.
+const PERMISSION_GRACE: Duration = Duration::from_secs(10);
+
+/// Yields the driver when it is ready, and `None` when it has gone. It never ends.
+pub(crate) type Link = BoxStream<'static, Result<Option<Driver>, LinkError>>;
+
+#[derive(Debug, thiserror::Error)]
+pub(crate) enum LinkError {
+    #[error(transparent)]
+    Unusable(#[from] GreetError),
+    #[error("the driver came back as {new:?}, but this process serves {old:?}")]
+    Renamed { old: Name, new: Name },
+}
+
+struct Keeper {
+    dial: Dial,
+    config: Arc<Config>,
+    fence: Fence,
+    telemetry: Arc<Telemetry>,
+    name: Option<Name>,
+    closed: Option<BoxFuture<'static, ()>>,
+}
+
+pub(crate) fn link(
+    dial: Dial,
+    config: Arc<Config>,
+    fence: Fence,
+    telemetry: Arc<Telemetry>,
+) -> Link {
+    let keeper = Keeper {
+        dial,
+        config,
+        fence,
+        telemetry,
+        name: None,
+        closed: None,
+    };
+    Box::pin(stream::unfold(keeper, |mut keeper| async {
+        let news = match keeper.closed.take() {
+            Some(closed) => {
+                closed.await;
+                warn!("Lost the connection to the driver");
+                Ok(None)
+            }
+            None => keeper.wait_until_ready().await.map(Some),
+        };
+        Some((news, keeper))
+    }))
+}
+
+impl Keeper {
+    async fn wait_until_ready(&mut self) -> Result<Driver, LinkError> {
+        if self.name.is_some() {
+            // A driver that drops each connection must not make us spin.
+            sleep(REDIAL).await;
+        }
+        let mut logged: Option<Instant> = None;
+        let mut denied: Option<Instant> = None;
+        let (mut driver, closed) = loop {
+            let error = match self.try_once().await {
+                Ok(ready) => break ready,
+                Err(error) => error,
+            };
+            let is_denied = matches!(&error, GreetError::Connect(cause) if cause.kind() == io::ErrorKind::PermissionDenied);
+            denied = is_denied.then(|| denied.unwrap_or_else(Instant::now));
+            if denied.is_some_and(|since| since.elapsed() >= PERMISSION_GRACE)
+                || self.is_fatal(&error)
+            {
+                return Err(error.into());
+            }
+            if logged.is_none_or(|at| at.elapsed() >= LOG_EVERY) {
+                logged = Some(Instant::now());
+                warn!(socket = %self.config.csi_address.display(), err = %error, "Waiting for the driver");
+            }
+            let unreached = matches!(&error, GreetError::Connect(_))
+                || matches!(&error, GreetError::Call { error, .. } if error.unreached);
+            sleep(if unreached { REDIAL } else { REPROBE }).await;
+        };
+        let name = self.name.get_or_insert_with(|| driver.name.clone());
+        if *name != driver.name {
+            return Err(LinkError::Renamed {
+                old: name.clone(),
+                new: driver.name,
+            });
+        }
+        info!(driver = &*driver.name, capabilities = ?driver.capabilities, "The driver is ready");
+        driver.rpc.fence = self.fence.clone();
+        self.closed = Some(closed);
+        Ok(driver)
+    }
+
+    async fn try_once(&mut self) -> Result<(Driver, BoxFuture<'static, ()>), GreetError> {
+        let Connection { channel, closed } = (self.dial)().await?;
+        let rpc = Rpc {
+            channel,
+            timeout: self.config.timeout,
+            // A standby greets its driver too.
+            fence: Fence::open(),
+            telemetry: self.telemetry.clone(),
+            driver: self
+                .name
+                .clone()
+                .unwrap_or_else(|| identity::UNKNOWN.into()),
+            max_log_length: self.config.max_grpc_log_length,
+        };
+        Ok((identity::greet(rpc).await?, closed))
+    }
+
+    /// A refusal at the first greeting is a fault of the set-up. Later, the driver may yet recover.
+    fn is_fatal(&self, error: &GreetError) -> bool {
+        match error {
+            GreetError::Connect(cause) => cause.kind() == io::ErrorKind::InvalidInput,
+            GreetError::NotReady => false,
+            GreetError::Call { error, .. } => self.name.is_none() && !error.was_cut_off(),
+            GreetError::Nameless => true,
+        }
+    }
+}

@@ -1,0 +1,88 @@
+//! ListVolumes, page by page, without holding the listing.
+
+use std::{
+    collections::BTreeSet,
+    hash::{BuildHasher, RandomState},
+};
+
+use super::{CallError, Driver, csi};
+
+const MAX_PAGES: usize = 100_000;
+
+#[derive(Debug, thiserror::Error)]
+pub(crate) enum ListError {
+    #[error(transparent)]
+    Call(#[from] CallError),
+    #[error("the driver gave the same next_token twice")]
+    Loops,
+    #[error("the listing has more than {MAX_PAGES} pages; raise --max-entries")]
+    Endless,
+}
+
+/// The parts of `ListVolumesResponse` in use: a page may be huge, and most of it is skipped.
+#[derive(prost::Message)]
+struct Page {
+    #[prost(message, repeated, tag = "1")]
+    entries: Vec<Entry>,
+    #[prost(string, tag = "2")]
+    next_token: String,
+}
+
+#[derive(prost::Message)]
+struct Entry {
+    #[prost(message, optional, tag = "1")]
+    volume: Option<VolumeId>,
+    #[prost(message, optional, tag = "2")]
+    status: Option<Published>,
+}
+
+#[derive(prost::Message)]
+struct VolumeId {
+    #[prost(string, tag = "2")]
+    id: String,
+}
+
+#[derive(prost::Message)]
+struct Published {
+    #[prost(string, repeated, tag = "1")]
+    node_ids: Vec<String>,
+}
+
+impl Driver {
+    /// Gives `found` each handle with a node ID that has it. After an error, what was not found
+    /// means nothing.
+    pub async fn list(
+        &self,
+        max_entries: i32,
+        mut found: impl FnMut(&str, &str),
+    ) -> Result<(), ListError> {
+        let (digest, mut tokens) = (RandomState::new(), BTreeSet::new());
+        let mut starting_token = String::new();
+        while tokens.len() < MAX_PAGES {
+            let request = csi::ListVolumesRequest {
+                max_entries,
+                starting_token,
+            };
+            let page: Page = self
+                .rpc
+                .call("/csi.v1.Controller/ListVolumes", request, false)
+                .await?;
+            for entry in page.entries {
+                if let (Some(volume), Some(status)) = (entry.volume, entry.status) {
+                    status
+                        .node_ids
+                        .iter()
+                        .for_each(|node_id| found(&volume.id, node_id));
+                }
+            }
+            if page.next_token.is_empty() {
+                return Ok(());
+            }
+            if !tokens.insert(digest.hash_one(&page.next_token)) {
+                return Err(ListError::Loops);
+            }
+            starting_token = page.next_token;
+        }
+        Err(ListError::Endless)
+    }
+}

@@ -1,0 +1,75 @@
+//! An HTTP/2 connection on the driver's Unix socket.
+//!
+//! tonic's `Channel` would redial unseen and buffer calls above the fence, so hyper is used alone.
+
+use std::{
+    io,
+    os::unix::fs::MetadataExt,
+    path::{Path, PathBuf},
+    sync::Arc,
+};
+
+use futures::{FutureExt, future::BoxFuture};
+use hyper::client::conn::http2;
+use hyper_util::rt::{TokioExecutor, TokioIo};
+use tokio::net::UnixStream;
+use tonic::body::Body;
+use tower::{service_fn, util::BoxCloneSyncService};
+
+use crate::fence::{Fence, FencedStream};
+
+/// An error's text travels in a header.
+const MAX_HEADERS: u32 = 16 << 20;
+
+pub(crate) type Channel = BoxCloneSyncService<http::Request<Body>, http::Response<Body>, io::Error>;
+
+pub(crate) struct Connection {
+    pub channel: Channel,
+    /// Ends when the connection takes no more calls.
+    pub closed: BoxFuture<'static, ()>,
+}
+
+pub(crate) type Dial = Arc<dyn Fn() -> BoxFuture<'static, io::Result<Connection>> + Send + Sync>;
+
+pub(crate) fn dialer(path: PathBuf, fence: Fence) -> Dial {
+    Arc::new(move || connect(path.clone(), fence.clone()).boxed())
+}
+
+pub(super) async fn connect(path: PathBuf, fence: Fence) -> io::Result<Connection> {
+    let stream = UnixStream::connect(&path)
+        .await
+        .map_err(|error| explain(&path, &error))?;
+    let mut builder = http2::Builder::new(TokioExecutor::new());
+    builder.max_header_list_size(MAX_HEADERS);
+    let io = TokioIo::new(FencedStream::new(stream, fence));
+    let (sender, connection) = builder
+        .handshake::<_, Body>(io)
+        .await
+        .map_err(io::Error::other)?;
+    let send = service_fn(move |request| {
+        let reply = sender.clone().send_request(request);
+        async { Ok(reply.await.map_err(io::Error::other)?.map(Body::new)) }
+    });
+    Ok(Connection {
+        channel: Channel::new(send),
+        closed: tokio::spawn(connection).map(drop).boxed(),
+    })
+}
+
+fn explain(path: &Path, error: &io::Error) -> io::Error {
+    let mut text = format!("cannot connect to {}: {error}", path.display());
+    // If the socket cannot even be seen, a folder above it is the obstacle.
+    let obstacle = path
+        .ancestors()
+        .find_map(|place| Some((place, place.metadata().ok()?)));
+    if let Some((place, found)) =
+        obstacle.filter(|_| error.kind() == io::ErrorKind::PermissionDenied)
+    {
+        let (uid, gid, mode) = (found.uid(), found.gid(), found.mode() & 0o7777);
+        text += &format!(
+            "; {} has owner {uid}:{gid} and mode {mode:04o}. Run the driver and the sidecar under one uid",
+            place.display()
+        );
+    }
+    io::Error::new(error.kind(), text)
+}

@@ -1,0 +1,24 @@
+//! For a driver that has nothing to attach.
+
+use super::{Errand, Handler, Progress, Step};
+use crate::cluster::{cache::Cache, objects::Attachment};
+
+pub(super) struct Trivial;
+
+impl Handler for Trivial {
+    fn name(&self) -> &'static str {
+        "trivial"
+    }
+
+    fn uses_volumes(&self) -> bool {
+        false
+    }
+
+    fn next_step(&self, _: &Cache, attachment: &Attachment, _: &Progress) -> Step {
+        if attachment.attached || attachment.terminating {
+            Step::Rest
+        } else {
+            Step::Send(Errand::MarkAttached)
+        }
+    }
+}

@@ -1,0 +1,446 @@
+//! Calls to the driver: who goes next, and whether there is room.
+//!
+//! The lane with the fewest calls in flight goes first. Shares of the limit keep room for the
+//! other direction and for lanes that have nothing in flight.
+//!
+//! A call that is overdue while a later one succeeds hangs on its node, not in the driver. It then
+//! stops counting against the adaptive limit, and its lane is *sick*: it gets one trial at a time
+//! until a call of its own succeeds. If overdue calls fill the limit, a *scout* goes past it to
+//! find that out. An explicit cap counts every call.
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    num::NonZeroUsize,
+    time::Duration,
+};
+
+use tokio::time::Instant;
+
+use super::{
+    Lane,
+    limit::{self, Limit},
+    turns::{Rank, Turns},
+    volumes::Volumes,
+};
+use crate::{Direction, Name};
+
+/// A healthy lane's rank is its number of calls in flight.
+const IDLE: Rank = 0;
+const SICK: Rank = Rank::MAX - 1;
+const SICK_ON_TRIAL: Rank = Rank::MAX;
+/// While retries wait, this many first tries go between two of them.
+const FIRST_TRIES_PER_RETRY: usize = 3;
+/// A driver that hangs altogether gets at most this many scouts within one timeout.
+const SCOUTS_PER_TIMEOUT: u32 = 15;
+/// A lane's failures in a row say something of the driver only up to this many.
+const TELLING_FAILURES: u8 = 2;
+
+#[derive(Clone, Debug, PartialEq)]
+pub(crate) struct CallSpec {
+    pub lane: Lane,
+    pub retry: bool,
+    pub handle: Name,
+    pub node_id: Name,
+    pub multi_node: bool,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) struct CallId(u64);
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) enum Verdict {
+    Succeeded,
+    /// UNAVAILABLE from the driver, or a timeout.
+    Overloaded,
+    Aborted,
+    /// Says nothing of the driver's load: another refusal, or a call that was not made after all.
+    Other,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum Standing {
+    Counted,
+    Hung,
+    Trial,
+}
+
+struct Flight {
+    spec: CallSpec,
+    started: Instant,
+    load: usize,
+    standing: Standing,
+}
+
+#[derive(Default)]
+struct LaneState {
+    in_flight: usize,
+    counted: usize,
+    /// In flight, for first tries and for retries.
+    trials: [usize; 2],
+    sick: bool,
+    failures: u8,
+    /// No call has started since the last pruning.
+    unused: bool,
+}
+
+/// Calls in flight as one limit sees them.
+struct Load {
+    by_direction: [usize; 2],
+    node: usize,
+    lane: usize,
+}
+
+impl Load {
+    fn fits(&self, limit: usize, direction: Direction) -> bool {
+        let tenth = limit / 10;
+        let kept_for_idle_lanes = if self.lane > 0 { tenth } else { 0 };
+        let (total, own) = (
+            self.by_direction.iter().sum::<usize>(),
+            self.by_direction[direction as usize],
+        );
+        total + kept_for_idle_lanes < limit
+            && own + kept_for_idle_lanes + tenth < limit
+            && self.node + 2 * tenth < limit
+    }
+}
+
+pub(crate) struct Calls<K> {
+    cap: Option<usize>,
+    timeout: Duration,
+    limit: Limit,
+    /// By direction, then first tries and retries.
+    waiting: [[Turns<Lane, K>; 2]; 2],
+    /// Also those that are set aside for their volume.
+    specs: BTreeMap<K, (CallSpec, u64)>,
+    volumes: Volumes<K>,
+    lanes: BTreeMap<Lane, LaneState>,
+    flights: BTreeMap<CallId, Flight>,
+    /// By direction, oldest first.
+    counted: [BTreeSet<CallId>; 2],
+    in_flight: [usize; 2],
+    trials: usize,
+    first_tries_since_retry: [usize; 2],
+    last_direction: Direction,
+    serial: u64,
+}
+
+impl<K: Ord + Clone> Calls<K> {
+    pub fn new(cap: Option<NonZeroUsize>, timeout: Duration) -> Self {
+        let cap = cap.map(NonZeroUsize::get);
+        Self {
+            cap,
+            timeout,
+            limit: Limit::new(cap.unwrap_or(limit::MAX), timeout),
+            waiting: Default::default(),
+            specs: BTreeMap::new(),
+            volumes: Volumes::default(),
+            lanes: BTreeMap::new(),
+            flights: BTreeMap::new(),
+            counted: Default::default(),
+            in_flight: [0; 2],
+            trials: 0,
+            first_tries_since_retry: [0; 2],
+            last_direction: Direction::Detach,
+            serial: 0,
+        }
+    }
+
+    pub fn limit(&self) -> &Limit {
+        &self.limit
+    }
+
+    pub fn in_flight(&self) -> usize {
+        self.flights.len()
+    }
+
+    /// Whether calls wait for `--worker-threads`.
+    pub fn is_capped(&self) -> bool {
+        self.cap
+            .is_some_and(|cap| self.has_waiting() && self.in_flight() + 2 * (cap / 10) >= cap)
+    }
+
+    /// A key that already waits for the same call keeps its place.
+    pub fn push(&mut self, key: &K, spec: CallSpec) {
+        if self
+            .specs
+            .get(key)
+            .is_none_or(|(waiting, _)| *waiting != spec)
+        {
+            self.remove(key);
+            self.serial += 1;
+            self.specs.insert(key.clone(), (spec, self.serial));
+            self.line_up(key);
+        }
+    }
+
+    pub fn remove(&mut self, key: &K) {
+        if let Some((spec, ticket)) = self.specs.remove(key) {
+            self.waiting[spec.lane.direction as usize][usize::from(spec.retry)]
+                .remove(&spec.lane, ticket, key);
+        }
+    }
+
+    /// The next call to make. It holds its slot and its volume until [`Self::finish`].
+    pub fn next(&mut self, now: Instant) -> Option<(K, CallId, CallSpec)> {
+        loop {
+            let scout = || {
+                self.scout()
+                    .filter(|(at, ..)| *at <= now)
+                    .map(|(_, lane, retry)| (lane, retry))
+            };
+            let (lane, retry) = self
+                .pick()
+                .or_else(scout)
+                .map(|(lane, retry)| (lane.clone(), retry))?;
+            let key = self.waiting[lane.direction as usize][usize::from(retry)].pop(&lane)?;
+            if self.volumes.take(&key, &self.specs.get(&key)?.0) {
+                let (spec, _) = self.specs.remove(&key)?;
+                return Some((key, self.start(spec.clone(), now), spec));
+            }
+        }
+    }
+
+    /// When [`Self::next`] gives a call though none has finished.
+    pub fn wake_at(&self) -> Option<Instant> {
+        self.scout().map(|(at, ..)| at)
+    }
+
+    /// Gives true for an ABORTED that our own overlap drew: try again at once, it is no failure.
+    pub fn finish(&mut self, id: CallId, verdict: Verdict, now: Instant) -> bool {
+        let Some(Flight {
+            spec,
+            started,
+            load,
+            standing,
+        }) = self.flights.remove(&id)
+        else {
+            return false;
+        };
+        let direction = spec.lane.direction;
+        self.in_flight[direction as usize] -= 1;
+        self.counted[direction as usize].remove(&id);
+        let state = self.lanes.entry(spec.lane.clone()).or_default();
+        state.in_flight -= 1;
+        match standing {
+            Standing::Counted => state.counted -= 1,
+            Standing::Trial => {
+                state.trials[usize::from(spec.retry)] -= 1;
+                self.trials -= 1;
+            }
+            Standing::Hung => {}
+        }
+        match verdict {
+            Verdict::Succeeded => {
+                (state.sick, state.failures) = (false, 0);
+                if standing == Standing::Counted {
+                    self.limit
+                        .succeeded(direction, now - started, load, self.has_waiting(), now);
+                    self.find_hung_before(id, now);
+                }
+            }
+            Verdict::Overloaded
+                if standing == Standing::Counted && state.failures < TELLING_FAILURES =>
+            {
+                state.failures += 1;
+                self.limit.overloaded(load, now);
+            }
+            _ => {}
+        }
+        self.rank(&spec.lane);
+        let ours = verdict == Verdict::Aborted && self.volumes.blame_overlap(&spec);
+        self.volumes
+            .free(&spec)
+            .iter()
+            .for_each(|key| self.line_up(key));
+        ours
+    }
+
+    /// Forgets lanes that have had no call since the last time.
+    pub fn prune(&mut self) {
+        let idle = |state: &mut LaneState| {
+            state.in_flight == 0 && std::mem::replace(&mut state.unused, true)
+        };
+        let forgotten: Vec<_> = self.lanes.extract_if(.., |_, state| idle(state)).collect();
+        forgotten.iter().for_each(|(lane, _)| self.rank(lane));
+    }
+
+    fn has_waiting(&self) -> bool {
+        self.waiting.iter().flatten().any(|turns| !turns.is_empty())
+    }
+
+    fn line_up(&mut self, key: &K) {
+        if let Some((spec, ticket)) = self.specs.get(key) {
+            let rank = self.rank_of(&spec.lane, spec.retry);
+            self.waiting[spec.lane.direction as usize][usize::from(spec.retry)].push(
+                &spec.lane,
+                rank,
+                *ticket,
+                key.clone(),
+            );
+        }
+    }
+
+    fn rank_of(&self, lane: &Lane, retry: bool) -> Rank {
+        match self.lanes.get(lane) {
+            Some(state) if state.sick && state.trials[usize::from(retry)] > 0 => SICK_ON_TRIAL,
+            Some(state) if state.sick => SICK,
+            state => state.map_or(IDLE, |state| state.in_flight),
+        }
+    }
+
+    fn rank(&mut self, lane: &Lane) {
+        for retry in [false, true] {
+            let rank = self.rank_of(lane, retry);
+            self.waiting[lane.direction as usize][usize::from(retry)].set_rank(lane, rank);
+        }
+    }
+
+    /// The direction with fewer calls in flight comes first; equals alternate.
+    fn directions(&self) -> [Direction; 2] {
+        let mut both = Direction::BOTH;
+        both.sort_by_key(|&direction| {
+            (
+                self.in_flight[direction as usize],
+                direction == self.last_direction,
+            )
+        });
+        both
+    }
+
+    fn pick(&self) -> Option<(&Lane, bool)> {
+        self.directions().into_iter().find_map(|direction| {
+            let order = if self.first_tries_since_retry[direction as usize] < FIRST_TRIES_PER_RETRY
+            {
+                [(false, IDLE), (true, IDLE), (false, SICK), (true, SICK)]
+            } else {
+                [(false, SICK), (true, IDLE), (true, SICK), (false, IDLE)]
+            };
+            order.into_iter().find_map(|(retry, from)| {
+                let (rank, lane) =
+                    self.waiting[direction as usize][usize::from(retry)].first_from(from)?;
+                let has_room = match from {
+                    SICK => {
+                        rank == SICK
+                            && self.trials < self.limit.get()
+                            && self.fits_cap(lane, self.trials)
+                    }
+                    _ => rank < SICK && self.fits_limit(lane) && self.fits_cap(lane, rank),
+                };
+                has_room.then_some((lane, retry))
+            })
+        })
+    }
+
+    /// The newest idle lane, as older ones may be more of the sick, and when it may go.
+    fn scout(&self) -> Option<(Instant, &Lane, bool)> {
+        let mut choices = [false, true]
+            .into_iter()
+            .flat_map(|retry| self.directions().map(|direction| (direction, retry)));
+        let (lane, retry) = choices.find_map(|(direction, retry)| {
+            let lane = self.waiting[direction as usize][usize::from(retry)].last_of(IDLE)?;
+            self.fits_cap(lane, 0).then_some((lane, retry))
+        })?;
+        let newest = self
+            .flights
+            .get(self.counted.iter().filter_map(BTreeSet::last).max()?)?;
+        let patience = self
+            .limit
+            .overdue_after(newest.spec.lane.direction)
+            .max(self.timeout / SCOUTS_PER_TIMEOUT);
+        Some((newest.started + patience, lane, retry))
+    }
+
+    fn fits_limit(&self, lane: &Lane) -> bool {
+        let by_direction = self.counted.each_ref().map(BTreeSet::len);
+        let on_node = self.on_node(lane, |state| state.counted);
+        let load = Load {
+            by_direction,
+            node: on_node.iter().sum(),
+            lane: on_node[lane.direction as usize],
+        };
+        load.fits(self.limit.get(), lane.direction)
+    }
+
+    /// The sick share one `lane` figure, so that together they cannot take the idle lanes' room.
+    fn fits_cap(&self, lane: &Lane, in_lane: usize) -> bool {
+        let node = self.on_node(lane, |state| state.in_flight).iter().sum();
+        Load {
+            by_direction: self.in_flight,
+            node,
+            lane: in_lane,
+        }
+        .fits(self.cap.unwrap_or(limit::MAX), lane.direction)
+    }
+
+    fn on_node(&self, lane: &Lane, count: fn(&LaneState) -> usize) -> [usize; 2] {
+        Direction::BOTH.map(|direction| {
+            self.lanes
+                .get(&Lane {
+                    node: lane.node.clone(),
+                    direction,
+                })
+                .map_or(0, count)
+        })
+    }
+
+    fn start(&mut self, spec: CallSpec, now: Instant) -> CallId {
+        self.serial += 1;
+        let (id, lane) = (CallId(self.serial), spec.lane.clone());
+        let direction = lane.direction as usize;
+        let state = self.lanes.entry(lane.clone()).or_default();
+        state.in_flight += 1;
+        state.unused = false;
+        let standing = if state.sick {
+            state.trials[usize::from(spec.retry)] += 1;
+            self.trials += 1;
+            Standing::Trial
+        } else {
+            state.counted += 1;
+            self.counted[direction].insert(id);
+            Standing::Counted
+        };
+        let streak = &mut self.first_tries_since_retry[direction];
+        *streak = if spec.retry || state.sick {
+            0
+        } else {
+            *streak + 1
+        };
+        self.in_flight[direction] += 1;
+        self.last_direction = lane.direction;
+        let load = self.counted.iter().map(BTreeSet::len).sum();
+        self.flights.insert(
+            id,
+            Flight {
+                spec,
+                started: now,
+                load,
+                standing,
+            },
+        );
+        self.rank(&lane);
+        id
+    }
+
+    /// A success that overtook overdue calls shows that the driver itself has room.
+    fn find_hung_before(&mut self, success: CallId, now: Instant) {
+        for direction in Direction::BOTH {
+            let overdue = self.limit.overdue_after(direction);
+            while let Some(&id) = self.counted[direction as usize]
+                .first()
+                .filter(|id| **id < success)
+                && let Some(flight) = self
+                    .flights
+                    .get_mut(&id)
+                    .filter(|flight| now >= flight.started + overdue)
+            {
+                flight.standing = Standing::Hung;
+                let lane = flight.spec.lane.clone();
+                self.counted[direction as usize].remove(&id);
+                let state = self.lanes.entry(lane.clone()).or_default();
+                state.counted -= 1;
+                state.sick = true;
+                self.rank(&lane);
+            }
+        }
+    }
+}

@@ -1,0 +1,257 @@
+//! The Go sidecar's metrics under their names, and ours. No label grows with volumes or nodes.
+
+use std::time::Duration;
+
+use prometheus::{
+    Gauge, GaugeVec, Histogram, HistogramOpts, HistogramVec, IntCounter, IntCounterVec, IntGauge,
+    IntGaugeVec, Opts, Registry, Result, TextEncoder, core::Collector,
+};
+
+use crate::volume::has_in_tree_plugin;
+
+const CALL_BUCKETS: [f64; 13] = [
+    0.1, 0.25, 0.5, 1.0, 2.5, 5.0, 10.0, 15.0, 25.0, 50.0, 120.0, 300.0, 600.0,
+];
+const QUEUE_BUCKETS: [f64; 10] = [1e-8, 1e-7, 1e-6, 1e-5, 1e-4, 1e-3, 0.01, 0.1, 1.0, 10.0];
+const WAIT_BUCKETS: [f64; 14] = [
+    0.025, 0.1, 0.25, 0.5, 1.0, 2.5, 5.0, 10.0, 20.0, 30.0, 60.0, 120.0, 300.0, 900.0,
+];
+
+pub(crate) struct Metrics {
+    registry: Registry,
+    calls: HistogramVec,
+    pub attachment_queue: WorkQueue,
+    pub volume_queue: WorkQueue,
+    pub lease_held: IntGauge,
+    pub lease_slow_renewals: IntCounter,
+    /// By direction.
+    pub durations: [Histogram; 2],
+    pub backlog: IntGaugeVec,
+    pub oldest_wait: GaugeVec,
+    pub call_limit: IntGauge,
+    pub call_limit_reason: IntGaugeVec,
+    pub calls_in_flight: IntGauge,
+    pub request_limit: IntGauge,
+    pub flag_bottleneck: IntGaugeVec,
+    pub leader: IntGauge,
+    pub driver_ready: IntGauge,
+    pub drift_repairs: IntCounter,
+}
+
+/// One of the Go sidecar's two work queues. Here an item is one request or call.
+pub(crate) struct WorkQueue {
+    pub depth: IntGauge,
+    pub adds: IntCounter,
+    pub retries: IntCounter,
+    pub queued: Histogram,
+    pub worked: Histogram,
+    pub unfinished: Gauge,
+    pub longest: Gauge,
+}
+
+struct Builder(Registry);
+
+impl Builder {
+    fn add<C: Collector + Clone + 'static>(&self, collector: Result<C>) -> Result<C> {
+        let collector = collector?;
+        self.0.register(Box::new(collector.clone()))?;
+        Ok(collector)
+    }
+
+    fn gauge(&self, name: &str, help: &str) -> Result<IntGauge> {
+        self.add(IntGauge::new(name, help))
+    }
+
+    fn gauges(&self, name: &str, help: &str, labels: &[&str]) -> Result<IntGaugeVec> {
+        self.add(IntGaugeVec::new(Opts::new(name, help), labels))
+    }
+
+    fn seconds(&self, name: &str, help: &str, labels: &[&str]) -> Result<GaugeVec> {
+        self.add(GaugeVec::new(Opts::new(name, help), labels))
+    }
+
+    fn counters(&self, name: &str, help: &str, labels: &[&str]) -> Result<IntCounterVec> {
+        self.add(IntCounterVec::new(Opts::new(name, help), labels))
+    }
+
+    fn histograms(
+        &self,
+        name: &str,
+        help: &str,
+        labels: &[&str],
+        buckets: &[f64],
+    ) -> Result<HistogramVec> {
+        self.add(HistogramVec::new(
+            HistogramOpts::new(name, help).buckets(buckets.to_vec()),
+            labels,
+        ))
+    }
+
+    fn wait(&self, name: &str, help: &str) -> Result<Histogram> {
+        self.add(Histogram::with_opts(
+            HistogramOpts::new(name, help).buckets(WAIT_BUCKETS.to_vec()),
+        ))
+    }
+
+    fn work_queues(&self) -> Result<[WorkQueue; 2]> {
+        let by = &["name"];
+        let depth = self.gauges("workqueue_depth", "Objects waiting for their turn", by)?;
+        let adds = self.counters(
+            "workqueue_adds_total",
+            "Times that an object came to need work",
+            by,
+        )?;
+        let retries = self.counters(
+            "workqueue_retries_total",
+            "Failures that are tried again",
+            by,
+        )?;
+        let queued = self.histograms(
+            "workqueue_queue_duration_seconds",
+            "Wait of a step for its turn",
+            by,
+            &QUEUE_BUCKETS,
+        )?;
+        let worked = self.histograms(
+            "workqueue_work_duration_seconds",
+            "Length of a step",
+            by,
+            &QUEUE_BUCKETS,
+        )?;
+        let unfinished = self.seconds(
+            "workqueue_unfinished_work_seconds",
+            "Summed age of the steps in flight",
+            by,
+        )?;
+        let longest = self.seconds(
+            "workqueue_longest_running_processor_seconds",
+            "Age of the oldest step in flight",
+            by,
+        )?;
+        Ok(
+            [["csi-attacher-va"], ["csi-attacher-pv"]].map(|name| WorkQueue {
+                depth: depth.with_label_values(&name),
+                adds: adds.with_label_values(&name),
+                retries: retries.with_label_values(&name),
+                queued: queued.with_label_values(&name),
+                worked: worked.with_label_values(&name),
+                unfinished: unfinished.with_label_values(&name),
+                longest: longest.with_label_values(&name),
+            }),
+        )
+    }
+}
+
+impl Metrics {
+    pub(super) fn new() -> Result<Self> {
+        let new = Builder(Registry::new());
+        let [attachment_queue, volume_queue] = new.work_queues()?;
+        let call_labels = ["driver_name", "method_name", "grpc_status_code", "migrated"];
+        let lease_held = new.gauges(
+            "leader_election_master_status",
+            "1 on the holder of the Lease",
+            &["name"],
+        )?;
+        let slow_renewals = new.counters(
+            "leader_election_slowpath_total",
+            "Renewals that needed a GET",
+            &["name"],
+        )?;
+        Ok(Self {
+            calls: new.histograms(
+                "csi_sidecar_operations_seconds",
+                "Length of calls to the driver",
+                &call_labels,
+                &CALL_BUCKETS,
+            )?,
+            attachment_queue,
+            volume_queue,
+            lease_held: lease_held.with_label_values(&[""]),
+            lease_slow_renewals: slow_renewals.with_label_values(&[""]),
+            durations: [
+                new.wait(
+                    "csi_attacher_attach_duration_seconds",
+                    "From a VolumeAttachment's creation to attached",
+                )?,
+                new.wait(
+                    "csi_attacher_detach_duration_seconds",
+                    "From a VolumeAttachment's deletion to its release",
+                )?,
+            ],
+            backlog: new.gauges(
+                "csi_attacher_backlog",
+                "Unfinished attachments by what they wait for",
+                &["direction", "cause"],
+            )?,
+            oldest_wait: new.seconds(
+                "csi_attacher_oldest_wait_seconds",
+                "Age of the oldest unfinished request",
+                &["direction"],
+            )?,
+            call_limit: new.gauge("csi_attacher_call_limit", "The limit on calls in flight")?,
+            call_limit_reason: new.gauges(
+                "csi_attacher_call_limit_reason",
+                "1 on the reason for its last change",
+                &["reason"],
+            )?,
+            calls_in_flight: new.gauge(
+                "csi_attacher_calls_in_flight",
+                "Publish and Unpublish calls in flight",
+            )?,
+            request_limit: new.gauge(
+                "csi_attacher_request_limit",
+                "The limit on API requests in flight",
+            )?,
+            flag_bottleneck: new.gauges(
+                "csi_attacher_flag_bottleneck",
+                "1 while work waits for this flag's cap",
+                &["flag"],
+            )?,
+            leader: new.gauge("csi_attacher_leader", "1 while this replica may work")?,
+            driver_ready: new.gauge(
+                "csi_attacher_driver_ready",
+                "1 while the driver is connected and ready",
+            )?,
+            drift_repairs: new.add(IntCounter::new(
+                "csi_attacher_drift_repairs_total",
+                "Volumes published again after a listing",
+            ))?,
+            registry: new.0,
+        })
+    }
+
+    /// Adds the usual `process_*` metrics.
+    pub fn include_process(&self) -> Result<()> {
+        #[cfg(target_os = "linux")]
+        self.registry.register(Box::new(
+            prometheus::process_collector::ProcessCollector::for_self(),
+        ))?;
+        Ok(())
+    }
+
+    pub fn observe_call(
+        &self,
+        driver: &str,
+        method: &str,
+        code: &str,
+        migrated: bool,
+        took: Duration,
+    ) {
+        let migrated = match (has_in_tree_plugin(driver), migrated) {
+            (false, _) => "",
+            (true, false) => "false",
+            (true, true) => "true",
+        };
+        self.calls
+            .with_label_values(&[driver, method, code, migrated])
+            .observe(took.as_secs_f64());
+    }
+
+    pub(super) fn render(&self) -> String {
+        let text = TextEncoder::new()
+            .encode_to_string(&self.registry.gather())
+            .unwrap_or_default();
+        // Only drivers with an in-tree plugin have this label, and a family's labels are fixed.
+        text.replace(r#",migrated="""#, "")
+    }
+}

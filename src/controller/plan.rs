@@ -106,10 +106,12 @@ impl Controller {
         if work.retry.is_some() || (stopping && !finishes) {
             return self.sleep(name);
         }
-        let needs_driver = matches!(
-            step,
-            Step::Call(_) | Step::Send(Errand::Claim { .. } | Errand::ReadSecret(_))
-        );
+        let needs_driver = match step {
+            Step::Call(_) | Step::Send(Errand::Claim { .. } | Errand::ReadSecret(_)) => true,
+            // With no Publish behind it, this rests on capabilities that an upgrade may change.
+            Step::Send(Errand::MarkAttached) => work.progress.published.is_none(),
+            _ => false,
+        };
         let step = match step {
             _ if work.streak >= MAX_STREAK => Step::Fail(
                 "something keeps undoing our writes, perhaps an admission webhook".into(),

@@ -166,7 +166,7 @@ async fn json_logs_have_one_line_for_each_outcome() -> Result<()> {
             _ => Ok(()),
         },
     );
-    let sidecar = w.start(&["--logging-format=json", "-v=2"])?;
+    let sidecar = w.start(&["--logging-format=json", "-v=0"])?;
     w.node("n1").await?;
     w.attach("a", "n1").await?;
     w.attached("a").await?;
@@ -214,16 +214,20 @@ async fn json_logs_have_one_line_for_each_outcome() -> Result<()> {
 }
 
 #[tokio::test]
-async fn success_is_silent_at_verbosity_0() -> Result<()> {
-    let w = World::new().await?;
-    let sidecar = w.start(&["-v=0"])?;
-    w.warm().await?;
-    w.detach("warm").await?;
-    w.gone("warm").await?;
-    let log = sidecar.log();
-    assert!(
-        log.contains("The driver is ready") && !log.contains(&w.name("warm")),
-        "{log}"
-    );
+async fn text_logs_are_in_klogs_layout_and_grow_with_verbosity() -> Result<()> {
+    for (verbosity, shows_calls) in [("-v=0", false), ("-v=2", true)] {
+        let w = World::new().await?;
+        let sidecar = w.start(&[verbosity])?;
+        w.warm().await?;
+        sidecar
+            .logged(&format!(r#"] "Attached" attachment="{}""#, w.name("warm")))
+            .await?;
+        let log = sidecar.log();
+        assert!(
+            log.lines().all(|line| line.starts_with(['I', 'W'])),
+            "{log}"
+        );
+        assert_eq!(log.contains("Calling the driver"), shows_calls, "{log}");
+    }
     Ok(())
 }

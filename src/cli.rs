@@ -19,7 +19,7 @@ use tracing::{error, info, warn};
 use crate::{
     Config, ConfigError,
     config::{self, Refusal},
-    run,
+    inspect, run,
     telemetry::logs,
     text,
 };
@@ -34,6 +34,9 @@ pub fn cli() -> ExitCode {
     let mut args = env::args_os();
     let program = args.next().unwrap_or_else(|| "csi-attacher".into());
     let args: Vec<OsString> = args.collect();
+    if inspect::is_wanted(&program, &args) {
+        return inspect::main(args);
+    }
     let config = match Config::from_args(args) {
         Ok(config) => config,
         Err(ConfigError(refusal)) => return refuse(&program.to_string_lossy(), &refusal),

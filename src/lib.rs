@@ -12,6 +12,7 @@ mod driver;
 mod fence;
 mod handler;
 mod index;
+mod inspect;
 mod queue;
 mod telemetry;
 mod text;

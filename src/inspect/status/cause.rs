@@ -1,0 +1,75 @@
+//! Why something waits. The names are part of the JSON output, and headings of the runbook.
+
+use strum::{EnumIter, IntoStaticStr};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, EnumIter, IntoStaticStr, serde::Serialize)]
+#[serde(into = "&str")]
+#[strum(serialize_all = "kebab-case")]
+pub(super) enum Cause {
+    NotScheduled,
+    ClaimNotBound,
+    NotRequested,
+    HeldByPod,
+    HeldByNode,
+    HeldByDownNode,
+    HeldByDetach,
+    NoAttacher,
+    NoLeader,
+    NotPickedUp,
+    InFlight,
+    DriverAway,
+    NodeNotRegistered,
+    VolumeMissing,
+    SecretMissing,
+    NodeFull,
+    DriverError,
+    AttacherError,
+    NotReported,
+    DriftRepairFailing,
+    DetachFailing,
+    OtherFinalizer,
+}
+
+impl Cause {
+    pub fn name(self) -> &'static str {
+        self.into()
+    }
+
+    /// Whether a healthy attach or detach passes through it, so that only its age makes it a fault.
+    pub fn is_routine(self) -> bool {
+        use Cause::*;
+        matches!(
+            self,
+            NotScheduled
+                | ClaimNotBound
+                | NotRequested
+                | HeldByPod
+                | HeldByNode
+                | HeldByDetach
+                | NoAttacher
+                | NotPickedUp
+                | InFlight
+                | NotReported
+                | OtherFinalizer
+        )
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use strum::IntoEnumIterator;
+
+    use super::*;
+
+    #[test]
+    fn the_runbook_has_a_section_for_each_cause_and_no_other() {
+        let runbook =
+            std::fs::read_to_string(concat!(env!("CARGO_MANIFEST_DIR"), "/docs/operating.md"))
+                .unwrap();
+        let headings: Vec<&str> = runbook
+            .lines()
+            .filter_map(|line| line.strip_prefix("### `")?.strip_suffix('`'))
+            .collect();
+        assert_eq!(headings, Cause::iter().map(Cause::name).collect::<Vec<_>>());
+    }
+}

@@ -1,0 +1,89 @@
+//! Why a detach has not finished.
+
+use serde_json::json;
+
+use super::cause::Cause;
+use super::diagnose::Doctor;
+use super::error_text::ErrorKind;
+use super::report::Finding;
+use crate::cluster::names;
+use crate::inspect::objects::{Attachment, VolumeError};
+use crate::inspect::text::Step;
+
+impl Doctor<'_> {
+    pub fn detach(&self, attachment: &Attachment) -> Finding {
+        if !attachment.has_our_finalizer() {
+            let message = format!(
+                "detached, but kept by finalizer {}",
+                attachment.metadata.finalizers.join(", ")
+            );
+            let next = [Step::say(
+                "The attacher is done. Look at the controller that owns this finalizer.",
+            )];
+            return Finding::new(Cause::OtherFinalizer, message, next);
+        }
+        let error = attachment.status.detach_error.as_ref();
+        if let Some(finding) = self.leaderless(attachment, error) {
+            return finding;
+        }
+        let Some(error) = error else {
+            return self.unanswered(attachment, "detach");
+        };
+        match ErrorKind::of(error) {
+            ErrorKind::Secret => self.secret_missing(attachment, error),
+            ErrorKind::DriverAway => self.driver_away(attachment),
+            ErrorKind::Api => self.attacher_error(attachment, error),
+            _ => self.failed_detach(attachment, error),
+        }
+    }
+
+    fn failed_detach(&self, attachment: &Attachment, error: &VolumeError) -> Finding {
+        let (node, driver) = (&attachment.spec.node_name, &attachment.spec.attacher);
+        let gone = self
+            .cluster
+            .nodes
+            .as_ref()
+            .is_some_and(|nodes| !nodes.contains_key(node));
+        let which = if gone { ", which is gone," } else { "" };
+        let message = format!(
+            "the detach from node {node}{which} keeps failing: {}",
+            self.text_of(attachment, error)
+        );
+
+        let disk = match attachment.handle(self.pv_of(attachment)) {
+            Some(handle) => format!("disk {handle}"),
+            None => format!(
+                "the disk of PV {} (its handle is not on record)",
+                attachment.pv_name().unwrap_or("-")
+            ),
+        };
+        let machine = match attachment
+            .node_ids(self.cluster.node_id(node, driver))
+            .as_slice()
+        {
+            [] => format!("the machine of node {node} (its ID is not on record)"),
+            ids => format!("node ID {}", ids.join(" or ")),
+        };
+        let metadata = &attachment.metadata;
+        let patch = json!({"metadata": {"uid": metadata.uid, "$deleteFromPrimitiveList/finalizers": [names::finalizer(driver)]}});
+        let next = [
+            Step::say("Fix what the error names if you can; the detach is retried."),
+            Step::say(format!(
+                "If you cannot, verify at the storage provider that {disk} is not attached to {machine}."
+            )),
+            Step::run(
+                "Only then remove the attacher's finalizer. If the disk is still attached, this risks its data:",
+                self.kubectl.command(&[
+                    "patch",
+                    "volumeattachment",
+                    &metadata.name,
+                    "--type",
+                    "strategic",
+                    "-p",
+                    &patch.to_string(),
+                ]),
+            ),
+        ];
+        Finding::new(Cause::DetachFailing, message, next)
+    }
+}

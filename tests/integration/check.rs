@@ -1,0 +1,287 @@
+//! `csi-attacher check`.
+
+use std::fs;
+
+use anyhow::Result;
+use mock_driver::Capability;
+use serde_json::{Value, json};
+use testbed::{Sidecar, User, until};
+
+use crate::status::stage::{Ran, ours, reader_rules, rule, run};
+use crate::world::{BINARY, World};
+
+const CSI_DRIVERS: &str = "/apis/storage.k8s.io/v1/csidrivers";
+
+/// The results of one kind of check, from the JSON output.
+fn results(ran: &Ran, check: &str) -> Vec<Value> {
+    let report = ran.json();
+    assert_eq!(report["version"], 1, "{ran:?}");
+    let checks = report["checks"].as_array().unwrap().iter();
+    checks
+        .filter(|outcome| outcome["check"] == check)
+        .map(|outcome| outcome["result"].clone())
+        .collect()
+}
+
+#[tokio::test]
+async fn the_printed_fixes_make_an_account_with_no_rights_fit_to_attach() -> Result<()> {
+    let w = World::new().await?;
+    w.node("n1").await?;
+    w.attach_with("a", "n1", w.secret("key", &[("token", "hunter2")]).await?)
+        .await?;
+    let kubeconfig = w.cluster.account_with(&w.name("sa"), &[]).await?;
+    let (driver, account) = (w.driver.name(), format!("default/{}", w.name("sa")));
+    let args = [
+        "check",
+        "--driver",
+        &driver,
+        "--service-account",
+        &account,
+        "--leader-election-namespace",
+        "default",
+    ];
+
+    let ran = w.inspect(&args).await?;
+    let secret = format!("may not get secrets {} in namespace default", w.name("key"));
+    ran.shows(
+        1,
+        &[
+            "may not patch volumeattachments.storage.k8s.io/status",
+            "may not create leases",
+            &secret,
+            "writes no Events",
+        ],
+    );
+    w.paste(&ran.commands(" create ").join(" && ")).await?;
+    until("the roles are in force", async || {
+        Ok(results(
+            &w.inspect(&[&args[..], &["-o", "json"]].concat()).await?,
+            "permissions",
+        ) == ["ok"])
+    })
+    .await?;
+
+    let sidecar = w.spawn(
+        w.sidecar()
+            .kubeconfig(kubeconfig)
+            .args(["--leader-election", "--leader-election-namespace=default"]),
+    )?;
+    w.attached("a").await?;
+    w.detach("a").await?;
+    w.gone("a").await?;
+    assert!(
+        !sidecar.log().contains("no permission"),
+        "{}",
+        sidecar.log()
+    );
+    Ok(())
+}
+
+#[tokio::test]
+async fn either_a_review_or_impersonation_is_enough_to_check_an_account() -> Result<()> {
+    let w = World::new().await?;
+    w.node("n1").await?;
+    w.cluster
+        .account_with(&w.name("sa"), &User::WithEvents.rules()[1..])
+        .await?;
+    let (driver, account) = (w.driver.name(), format!("default:{}", w.name("sa")));
+    let lacks = "may not get, list, watch, patch persistentvolumes";
+    for (name, extra, code, text) in [
+        (
+            "reviewer",
+            Some(rule(
+                "authorization.k8s.io",
+                &["subjectaccessreviews"],
+                &["create"],
+            )),
+            1,
+            lacks,
+        ),
+        (
+            "impersonator",
+            Some(rule("", &["serviceaccounts"], &["impersonate"])),
+            1,
+            lacks,
+        ),
+        (
+            "reader",
+            None,
+            3,
+            "allowed neither to create subjectaccessreviews nor to impersonate",
+        ),
+    ] {
+        let rules: Vec<Value> = reader_rules().into_iter().chain(extra).collect();
+        let person = w.cluster.account_with(&w.name(name), &rules).await?;
+        let ran = run(ours(
+            person,
+            &["check", "--driver", &driver, "--service-account", &account],
+        ))
+        .await?;
+        ran.shows(code, &[text]);
+        assert!(ran.out.matches("FAIL").count() <= 1, "{}", ran.out);
+    }
+    let ran = w
+        .inspect(&[
+            "check",
+            "--driver",
+            &driver,
+            "--service-account",
+            "default/typo",
+        ])
+        .await?;
+    ran.shows(1, &["ServiceAccount default/typo does not exist"]);
+    Ok(())
+}
+
+#[tokio::test]
+async fn missing_nodes_and_secrets_are_named_and_no_value_is_shown() -> Result<()> {
+    let w = World::new().await?;
+    let args = ["check", "--driver", &w.driver.name()];
+    w.inspect(&args)
+        .await?
+        .shows(1, &["registered on no node", "there is no CSIDriver"]);
+
+    w.api
+        .create(
+            CSI_DRIVERS,
+            &json!({"metadata": {"name": w.driver.name()}, "spec": {}}),
+        )
+        .await?;
+    w.node("n1").await?;
+    w.attach_with("a", "n2", w.uses_secret("key")).await?;
+    let secret = format!(
+        "Secret default/{} does not exist; PV {} names it",
+        w.name("key"),
+        w.name("a")
+    );
+    w.inspect(&args).await?.shows(
+        1,
+        &[&format!("attaches wait for {}", w.name("n2")), &secret],
+    );
+
+    w.node("n2").await?;
+    w.secret("key", &[("token", "hunter2")]).await?;
+    let ran = w.inspect(&args).await?;
+    ran.shows(
+        0,
+        &[
+            "registered on 2 of",
+            "each Secret that a PV names exists (1)",
+            "0 failed",
+        ],
+    );
+    assert!(!ran.out.contains("hunter2") && !ran.out.contains("aHVudGVyMg"));
+
+    let reader = w
+        .cluster
+        .account_with(&w.name("reader"), &reader_rules())
+        .await?;
+    run(ours(reader, &args))
+        .await?
+        .shows(3, &["not allowed to get secrets in namespace default"]);
+
+    w.node_with_id("clone", "id-n1").await?;
+    w.inspect(&args)
+        .await?
+        .shows(1, &["share the node ID id-n1"]);
+    Ok(())
+}
+
+#[tokio::test]
+async fn beside_the_driver_it_checks_the_socket_and_its_own_account() -> Result<()> {
+    let w = World::new().await?;
+    w.node("n1").await?;
+    w.driver.add_capabilities(&[
+        Capability::ListVolumes,
+        Capability::ListVolumesPublishedNodes,
+    ]);
+    let account = w
+        .cluster
+        .account_with(&w.name("sa"), &User::Stock.rules())
+        .await?;
+    let address = format!("unix://{}", w.driver.socket().display());
+    let check =
+        async |address: &str| run(ours(&account, &["check", "--csi-address", address])).await;
+
+    let (ready, user) = (
+        format!("{} is ready", w.driver.name()),
+        format!("default:{} may attach and detach", w.name("sa")),
+    );
+    check(&address).await?.shows(
+        0,
+        &[
+            &ready,
+            "attaches disks",
+            "drift is repaired",
+            &user,
+            "writes no Events",
+        ],
+    );
+    assert_eq!(w.calls(), [""; 0]);
+
+    w.inspect(&["check", "--csi-address", &address, "--driver", "other"])
+        .await?
+        .shows(1, &["not other"]);
+    w.api
+        .create(
+            CSI_DRIVERS,
+            &json!({"metadata": {"name": w.driver.name()}, "spec": {"attachRequired": false}}),
+        )
+        .await?;
+    w.inspect(&["check", "--csi-address", &address])
+        .await?
+        .shows(1, &["attachRequired is false"]);
+
+    let (file, dead) = (w.dir.join("file"), w.dir.join("dead.sock"));
+    fs::write(&file, "")?;
+    drop(std::os::unix::net::UnixListener::bind(&dead)?);
+    for (path, problem) in [
+        (w.dir.join("absent"), "does not exist"),
+        (file, "is not a socket"),
+        (dead, "has no listener"),
+    ] {
+        check(path.to_str().unwrap()).await?.shows(1, &[problem]);
+    }
+    w.driver.configure(|settings| settings.ready = false);
+    check(&address).await?.shows(1, &["not ready"]);
+    Ok(())
+}
+
+#[tokio::test]
+#[ignore = "needs namespaces"]
+async fn in_a_pod_it_uses_and_reviews_the_pods_account() -> Result<()> {
+    let w = World::new().await?;
+    w.node("n1").await?;
+    w.cluster
+        .account_with(&w.name("sa"), &User::WithEvents.rules())
+        .await?;
+    fs::write(
+        w.dir.join("token"),
+        w.cluster
+            .service_account_token("default", &w.name("sa"))
+            .await?,
+    )?;
+    fs::write(w.dir.join("namespace"), "default")?;
+    fs::copy(w.cluster.ca_file(), w.dir.join("ca.crt"))?;
+    let mount = r#"mount -t tmpfs none /var/run && mkdir -p /var/run/secrets/kubernetes.io &&
+        ln -s "$HOME" /var/run/secrets/kubernetes.io/serviceaccount && exec "$@""#;
+    let pod = Sidecar::new(BINARY)
+        .args(["check", "--driver", &w.driver.name()])
+        .wrapped([
+            "unshare",
+            "--map-root-user",
+            "--mount",
+            "sh",
+            "-c",
+            mount,
+            "sh",
+        ])
+        .env("HOME", w.dir.path())
+        .env("KUBERNETES_SERVICE_HOST", "127.0.0.1")
+        .env("KUBERNETES_SERVICE_PORT", w.cluster.port().to_string());
+    let user = format!("default:{} may attach and detach", w.name("sa"));
+    run(pod.command())
+        .await?
+        .shows(0, &[&user, "pass its --csi-address"]);
+    Ok(())
+}

@@ -1,0 +1,7 @@
+//! `csi-attacher status`, with the real kube-controller-manager making the attachments.
+
+mod causes;
+mod kubeconfigs;
+mod runbook;
+pub mod stage;
+mod usage;

@@ -110,7 +110,8 @@ impl Api {
 
     /// Watches a collection, beginning with an `ADDED` for each object that it has.
     pub async fn watch(&self, collection: &str) -> Result<Watch> {
-        let path = format!("{collection}?watch=1");
+        // Without a version it waits for the server's cache to catch up, which an old etcd never reports.
+        let path = format!("{collection}?watch=1&resourceVersion=0");
         let reply = self.send(Method::GET, &path, None).await?;
         ensure!(reply.status().is_success(), "{path}: {}", reply.status());
         Ok(Watch {

@@ -1,1 +1,305 @@
+//! The CSI handler's decisions, on a cache that is filled by hand.
 
+use serde_json::{Value, json};
+use tonic::Code;
+
+use super::{Errand, Handler, Progress, Step, csi::Csi};
+use crate::{
+    cluster::{cache::Cache, names::NODE_ID_ANNOTATION, record, watch::Change},
+    driver::{CallError, Verb},
+};
+
+const FINALIZER: &str = "external-attacher/disk";
+
+struct Cluster {
+    cache: Cache,
+    version: u64,
+    progress: Progress,
+}
+
+impl Cluster {
+    /// PV `pv` with handle `vol` and our finalizer, and node `n1` with ID `m1`.
+    fn new() -> Self {
+        let mut cluster = Self {
+            cache: Cache::new("disk".into()),
+            version: 0,
+            progress: Progress::default(),
+        };
+        cluster.pv("vol", json!({}), json!({}));
+        cluster.node("n1", "m1");
+        cluster
+    }
+
+    fn object<T: serde::de::DeserializeOwned>(
+        &mut self,
+        name: &str,
+        mut metadata: Value,
+        mut rest: Value,
+    ) -> T {
+        self.version += 1;
+        metadata["name"] = name.into();
+        metadata["uid"] = metadata.get("uid").cloned().unwrap_or(name.into());
+        metadata["resourceVersion"] = self.version.to_string().into();
+        rest["metadata"] = metadata;
+        serde_json::from_value(rest).unwrap()
+    }
+
+    fn pv(&mut self, handle: &str, mut metadata: Value, mut csi: Value) {
+        metadata["finalizers"] = metadata
+            .get("finalizers")
+            .cloned()
+            .unwrap_or(json!([FINALIZER]));
+        (csi["driver"], csi["volumeHandle"]) = ("disk".into(), handle.into());
+        let pv = self.object(
+            "pv",
+            metadata,
+            json!({ "spec": { "accessModes": ["ReadWriteOnce"], "csi": csi } }),
+        );
+        self.cache.volume_replied(pv, true);
+    }
+
+    fn lose_pv(&mut self) {
+        let pv = self.object("pv", json!({}), json!({}));
+        self.cache.volumes_changed(Change::Deleted(pv));
+    }
+
+    fn node(&mut self, name: &str, id: &str) {
+        let node = self.object(
+            name,
+            json!({}),
+            json!({ "spec": { "drivers": [{ "name": "disk", "nodeID": id }] } }),
+        );
+        self.cache.nodes_changed(Change::Applied(node));
+    }
+
+    fn attachment(&mut self, name: &str, node: &str, metadata: Value, attached: bool) {
+        let spec = json!({ "attacher": "disk", "nodeName": node, "source": { "persistentVolumeName": "pv" } });
+        let attachment = self.object(
+            name,
+            metadata,
+            json!({ "spec": spec, "status": { "attached": attached } }),
+        );
+        self.cache.attachments_changed(Change::Applied(attachment));
+    }
+
+    fn answer(&mut self, id: &str, code: Code) {
+        let error = CallError {
+            code,
+            message: "no".into(),
+            unreached: false,
+        };
+        self.progress.unpublished.insert(
+            id.into(),
+            if code == Code::Ok { Ok(()) } else { Err(error) },
+        );
+    }
+
+    /// The next step of attachment `a`, in short.
+    fn next(&self) -> String {
+        match Csi.next_step(
+            &self.cache,
+            self.cache.attachments().get("a").unwrap(),
+            &self.progress,
+        ) {
+            Step::Rest => "rest".into(),
+            Step::Wait(wait) => wait.to_string(),
+            Step::Fail(message) => format!("fail: {message}"),
+            Step::Volume(_, need) => format!("{need:?} the PV"),
+            Step::Send(Errand::Claim { record, hold, .. }) => {
+                format!("claim {:?}, hold {hold:?}", record.node_ids)
+            }
+            Step::Send(Errand::Record(record)) => {
+                format!("record {} {:?}", record.handle, record.node_ids)
+            }
+            Step::Send(Errand::ReadSecret(secret)) => format!("read {}", secret.name),
+            Step::Send(errand) => format!("{errand:?}"),
+            Step::Call(call) if matches!(call.verb, Verb::Publish(..)) => {
+                format!("publish {} {}", call.handle, call.node_id)
+            }
+            Step::Call(call) => format!("unpublish {} {}", call.handle, call.node_id),
+        }
+    }
+
+    #[track_caller]
+    fn expect(&self, start: &str) {
+        let next = self.next();
+        assert!(next.starts_with(start), "{next:?} is not {start:?}");
+    }
+}
+
+fn claimed(ids: &[&str]) -> Value {
+    let record = json!({ "version": 1, "handle": "vol", "nodeIDs": ids }).to_string();
+    json!({ "finalizers": [FINALIZER], "annotations": { NODE_ID_ANNOTATION: ids.last(), record::ANNOTATION: record } })
+}
+
+fn inherited() -> Value {
+    json!({ "finalizers": [FINALIZER], "annotations": { NODE_ID_ANNOTATION: "m1" } })
+}
+
+fn deleted(mut metadata: Value) -> Value {
+    metadata["deletionTimestamp"] = "2026-01-01T00:00:00Z".into();
+    metadata
+}
+
+#[test]
+fn no_publish_before_both_finalizers() {
+    let mut cluster = Cluster::new();
+    cluster.pv("vol", json!({ "finalizers": [] }), json!({}));
+    cluster.attachment("a", "n1", json!({}), false);
+    cluster.expect(r#"claim ["m1"], hold Some("pv")"#);
+    cluster.attachment("a", "n1", claimed(&["m1"]), false);
+    cluster.expect("Hold the PV");
+    cluster.pv("vol", json!({}), json!({}));
+    cluster.expect("publish vol m1");
+    cluster.cache.start_term();
+    cluster.expect("Hold the PV");
+}
+
+#[test]
+fn the_secret_and_the_node_id_come_before_the_finalizer() {
+    let mut cluster = Cluster::new();
+    cluster.pv(
+        "vol",
+        json!({}),
+        json!({ "controllerPublishSecretRef": { "namespace": "ns", "name": "key" } }),
+    );
+    cluster.attachment("a", "late", json!({}), false);
+    cluster.node("late", "");
+    cluster.expect("waiting for node late to register");
+    cluster.node("late", "m2");
+    cluster.expect("read key");
+}
+
+#[test]
+fn a_new_node_id_is_on_record_before_its_publish() {
+    let mut cluster = Cluster::new();
+    cluster.attachment("a", "n1", claimed(&["m1"]), false);
+    cluster.node("n1", "m2");
+    cluster.expect(r#"claim ["m1", "m2"]"#);
+}
+
+#[test]
+fn another_handle_is_never_published_and_never_unpublished() {
+    let mut cluster = Cluster::new();
+    cluster.attachment("a", "n1", claimed(&["m1"]), false);
+    cluster.pv("other", json!({ "uid": "new" }), json!({}));
+    cluster.expect("fail: the volume's handle is now other");
+    cluster.attachment("a", "n1", deleted(claimed(&["m1"])), false);
+    cluster.expect("unpublish vol m1");
+}
+
+#[test]
+fn a_single_node_volume_waits_for_its_old_node() {
+    let mut cluster = Cluster::new();
+    cluster.attachment("old", "n0", deleted(claimed(&["m0"])), true);
+    cluster.attachment("a", "n1", json!({}), false);
+    cluster.expect("waiting for node n0 to let go");
+    cluster.progress.waited_out = true;
+    cluster.expect("claim");
+}
+
+#[test]
+fn a_claim_in_flight_holds_the_volume_too() {
+    let mut cluster = Cluster::new();
+    cluster.attachment("rival", "n0", json!({}), false);
+    cluster.attachment("a", "n1", json!({}), false);
+    cluster.expect("claim");
+    cluster.cache.note_claim("rival", &"m0".into());
+    cluster.expect("waiting for node n0 to let go");
+}
+
+#[test]
+fn a_repair_never_takes_a_disk_from_another_node() {
+    let mut cluster = Cluster::new();
+    cluster.attachment("a", "n1", claimed(&["m1"]), true);
+    cluster.progress.repair = true;
+    cluster.expect("publish vol m1");
+    cluster.attachment("fenced-us", "n2", claimed(&["m2"]), true);
+    cluster.expect("rest");
+}
+
+#[test]
+fn an_unknown_old_id_is_tolerated_only_when_the_current_one_succeeds() {
+    let mut cluster = Cluster::new();
+    cluster.attachment("a", "n1", deleted(claimed(&["m1"])), true);
+    cluster.node("n1", "m2");
+    cluster.expect("unpublish vol m1");
+    cluster.answer("m1", Code::NotFound);
+    cluster.expect("unpublish vol m2");
+    cluster.node("n1", "m1");
+    cluster.expect("fail: rpc error: code = NotFound");
+    cluster.node("n1", "m2");
+    cluster.answer("m2", Code::Ok);
+    cluster.expect("Release");
+}
+
+#[test]
+fn a_disk_is_left_to_a_live_attachment_of_the_same_machine() {
+    let mut cluster = Cluster::new();
+    cluster.attachment("a", "gone", deleted(claimed(&["m1"])), true);
+    cluster.attachment("b", "n1", json!({}), false);
+    cluster.expect("unpublish vol m1");
+    cluster.attachment("b", "n1", claimed(&["m1"]), true);
+    cluster.expect("Release");
+    cluster.attachment("b", "n1", deleted(claimed(&["m1"])), true);
+    cluster.expect("unpublish vol m1");
+}
+
+#[test]
+fn an_id_that_the_go_sidecar_added_is_unpublished_too() {
+    let mut cluster = Cluster::new();
+    let mut metadata = deleted(claimed(&["m0"]));
+    metadata["annotations"][NODE_ID_ANNOTATION] = "m1".into();
+    cluster.attachment("a", "gone", metadata, true);
+    cluster.expect("unpublish vol m0");
+    cluster.answer("m0", Code::Ok);
+    cluster.expect("unpublish vol m1");
+}
+
+#[test]
+fn a_detach_with_no_node_id_waits_and_never_sends_an_empty_one() {
+    let mut cluster = Cluster::new();
+    cluster.attachment(
+        "a",
+        "gone",
+        deleted(json!({ "finalizers": [FINALIZER], "annotations": { NODE_ID_ANNOTATION: "" } })),
+        true,
+    );
+    cluster.expect("waiting for node gone");
+}
+
+#[test]
+fn an_inherited_attachment_gets_its_record_only_when_its_pv_goes() {
+    for lose in [Cluster::lose_pv, |cluster: &mut Cluster| {
+        cluster.pv("vol", deleted(json!({})), json!({}))
+    }] {
+        let mut cluster = Cluster::new();
+        cluster.attachment("a", "n1", inherited(), true);
+        cluster.expect("rest");
+        lose(&mut cluster);
+        cluster.expect(r#"record vol ["m1"]"#);
+    }
+}
+
+#[test]
+fn a_record_from_a_newer_version_is_never_guessed_at() {
+    let mut cluster = Cluster::new();
+    let mut metadata = deleted(inherited());
+    metadata["annotations"][record::ANNOTATION] = r#"{"version":2}"#.into();
+    cluster.attachment("a", "n1", metadata, true);
+    cluster.expect("fail: annotation csi-attacher/record has format version 2");
+}
+
+#[test]
+fn detached_is_written_only_after_our_own_release() {
+    let mut cluster = Cluster::new();
+    cluster.attachment(
+        "a",
+        "n1",
+        deleted(json!({ "finalizers": ["theirs"] })),
+        true,
+    );
+    cluster.expect("rest");
+    cluster.progress.released = true;
+    cluster.expect("MarkDetached");
+}

@@ -264,6 +264,10 @@ impl<K: Ord + Clone> Calls<K> {
         forgotten.iter().for_each(|(lane, _)| self.rank(lane));
     }
 
+    fn counted(&self) -> usize {
+        self.counted.iter().map(BTreeSet::len).sum()
+    }
+
     fn has_waiting(&self) -> bool {
         self.waiting.iter().flatten().any(|turns| !turns.is_empty())
     }
@@ -322,7 +326,7 @@ impl<K: Ord + Clone> Calls<K> {
                     SICK => {
                         rank == SICK
                             && self.trials < self.limit.get()
-                            && self.fits_cap(lane, self.trials)
+                            && self.fits_cap(lane, self.in_flight() - self.counted())
                     }
                     _ => rank < SICK && self.fits_limit(lane) && self.fits_cap(lane, rank),
                 };
@@ -407,7 +411,7 @@ impl<K: Ord + Clone> Calls<K> {
         };
         self.in_flight[direction] += 1;
         self.last_direction = lane.direction;
-        let load = self.counted.iter().map(BTreeSet::len).sum();
+        let load = self.counted();
         self.flights.insert(
             id,
             Flight {

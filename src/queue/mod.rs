@@ -25,4 +25,4 @@ pub(crate) struct Lane {
 }
 
 #[cfg(test)]
-mod back_ends;
+mod tests;

@@ -1,5 +1,7 @@
 //! Running a program to its end.
 
+use std::fs::File;
+use std::path::Path;
 use std::process::Command;
 
 use anyhow::{Context, Result, ensure};
@@ -18,4 +20,13 @@ pub fn output_of(command: &mut Command) -> Result<String> {
         output.status
     );
     Ok(stdout)
+}
+
+/// Runs a build that must not replace the binary under test. Its target directory stays, so the next starts warm.
+pub fn build_apart(command: &mut Command) -> Result<()> {
+    let target = Path::new(env!("CARGO_TARGET_TMPDIR")).join("standalone");
+    // Cargo's own lock ends before the binary is read, and all these builds write one path.
+    let lock = File::create(target.with_extension("lock"))?;
+    lock.lock()?;
+    output_of(command.env("CARGO_TARGET_DIR", target)).map(drop)
 }

@@ -71,21 +71,16 @@ async fn a_release_attaches_under_the_restricted_level_upgrades_and_leaves_nothi
     sidecar.signal(Signal::TERM)?;
     assert!(sidecar.exited().await?.success());
 
-    // Only the Lease's watch shows whether the role, which names the Lease, is wide enough.
-    let requests = w
-        .cluster
-        .requests_mentioning(&format!("system:serviceaccount:{}:", helm.namespace))?;
-    let on_leases = || {
-        requests
+    // The sidecar outlives a refused watch, so only the audit log shows that its role for one Lease is enough.
+    let account = format!("system:serviceaccount:{}:", helm.namespace);
+    until("the Lease was watched and updated", async || {
+        let mut requests = w.cluster.requests_mentioning(&account)?;
+        requests.retain(|request| {
+            request["objectRef"]["resource"] == "leases" && request["responseStatus"]["code"] == 200
+        });
+        Ok(["watch", "update"]
             .iter()
-            .filter(|request| request["objectRef"]["resource"] == "leases")
-    };
-    let allowed = |verb: &str| {
-        on_leases()
-            .any(|request| request["verb"] == verb && request["responseStatus"]["code"] == 200)
-    };
-    until("the Lease was watched and renewed", async || {
-        Ok(allowed("watch") && allowed("update"))
+            .all(|verb| requests.iter().any(|request| request["verb"] == *verb)))
     })
     .await?;
 

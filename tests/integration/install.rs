@@ -1,0 +1,77 @@
+//! `cargo install`, as a user without the checkout runs it.
+
+use std::path::Path;
+use std::process::Command;
+
+use anyhow::Result;
+use testbed::{Scratch, build};
+
+use crate::command::{build_apart, output_of};
+use crate::world::World;
+
+/// Installs into `dir`, from there, and has the installed binary attach a volume.
+async fn install_and_attach(dir: &Scratch, source: &[&str]) -> Result<()> {
+    let mut cargo = build::cargo();
+    cargo
+        .current_dir(dir.path())
+        .args(["install", "--locked", "--debug", "--root", "."])
+        .args(source);
+    build_apart(&mut cargo)?;
+    let w = World::new().await?;
+    w.spawn(w.sidecar_from(dir.join("bin/csi-attacher")))?;
+    w.warm().await
+}
+
+#[tokio::test]
+async fn the_packaged_crate_installs_and_attaches() -> Result<()> {
+    let dir = Scratch::new()?;
+    let package = [
+        "package",
+        "--package=csi-attacher",
+        "--locked",
+        "--allow-dirty",
+        "--no-verify",
+        "--target-dir",
+    ];
+    output_of(build::cargo().args(package).arg(dir.path()))?;
+    let name = format!("csi-attacher-{}", env!("CARGO_PKG_VERSION"));
+    // With the archive's old times, cargo would take an earlier build for this one.
+    output_of(
+        Command::new("tar")
+            .args(["-xmf", &format!("package/{name}.crate")])
+            .current_dir(dir.path()),
+    )?;
+    install_and_attach(&dir, &["--path", &name]).await
+}
+
+#[tokio::test]
+async fn a_git_url_installs_and_attaches() -> Result<()> {
+    // The work tree as one commit. Its place and dates are fixed, so cargo keeps one checkout for one tree.
+    let repository = Path::new(env!("CARGO_TARGET_TMPDIR")).join("snapshot.git");
+    if repository.exists() {
+        std::fs::remove_dir_all(&repository)?;
+    }
+    for args in [
+        &["init"][..],
+        &["add", "--all"],
+        &["commit", "--message=Snapshot"],
+    ] {
+        let mut git = Command::new("git");
+        git.env_clear()
+            .envs(std::env::var_os("PATH").map(|path| ("PATH", path)));
+        git.current_dir(build::workspace())
+            .env("GIT_DIR", &repository)
+            .env("GIT_WORK_TREE", build::workspace());
+        git.envs(
+            ["GIT_AUTHOR_DATE", "GIT_COMMITTER_DATE"].map(|name| (name, "2000-01-01T00:00:00Z")),
+        );
+        output_of(
+            git.args(["-c", "user.name=test", "-c", "user.email=test@example.com"])
+                .args(args),
+        )?;
+    }
+    // Each revision would leave a build of its own.
+    build_apart(build::cargo().args(["clean", "--package=csi-attacher"]))?;
+    let url = format!("file://{}", repository.display());
+    install_and_attach(&Scratch::new()?, &["--git", &url, "csi-attacher"]).await
+}

@@ -7,6 +7,7 @@
 mod api;
 pub mod build;
 mod cluster;
+mod disks;
 mod net;
 pub mod objects;
 mod process;
@@ -18,6 +19,7 @@ mod wait;
 
 pub use api::{Api, Watch};
 pub use cluster::{Cluster, Options};
+pub use disks::DiskScratch;
 pub use net::{free_port, http_get};
 pub use process::{Process, Scratch, Signal, is_root};
 pub use proxy::{Fault, Proxy};

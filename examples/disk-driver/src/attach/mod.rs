@@ -1,0 +1,269 @@
+//! Attach and verify, for any back end: ask, request, poll, and only then report success.
+//!
+//! Each call starts from what the back end shows, so it finishes whatever an earlier call, or an
+//! earlier process, left under way. The caller holds the volume's lock.
+
+mod recent;
+#[cfg(test)]
+mod tests;
+mod view;
+
+use std::sync::Arc;
+
+use self::recent::{Direction, Recent};
+use self::view::{State, View};
+use crate::backend::{Backend, Detach, Device, Host, Step, Wanted};
+use crate::deadline::{Check, Deadline};
+use crate::error::{Kind, Result};
+use crate::host;
+
+pub struct Attacher<B> {
+    backend: Arc<B>,
+    /// This machine, if the process also runs the node service.
+    host: Option<Arc<dyn Host>>,
+    recent: Recent,
+}
+
+/// The subject of one call.
+pub struct Job<'a, B: Backend> {
+    pub volume: &'a B::Volume,
+    pub node: &'a B::Node,
+    pub deadline: Deadline,
+}
+
+impl<B: Backend> Job<'_, B> {
+    fn pair(&self) -> String {
+        format!("{} {}", self.volume, self.node)
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Access {
+    ReadWrite,
+    ReadOnly,
+    /// Read-only, and other nodes may have the disk too.
+    Shared,
+}
+
+impl<B: Backend> Attacher<B> {
+    pub fn new(backend: Arc<B>, host: Option<Arc<dyn Host>>) -> Self {
+        Self {
+            backend,
+            host,
+            recent: Recent::new(B::FEATURES.stale_for),
+        }
+    }
+
+    pub async fn publish(&self, job: &Job<'_, B>, access: Access) -> Result<Device> {
+        let found = match self.ask(job).await {
+            Some(view) => self.await_rest(job, access, &view).await?,
+            None => None,
+        };
+        let device = match found {
+            Some(device) => device,
+            None => {
+                let path = self.request_attach(job, access).await?;
+                self.await_attached(job, access, path.as_deref()).await?
+            }
+        };
+        self.observe(job, Step::Attached).await?;
+        if device.read_only != (access != Access::ReadWrite) {
+            let mode = if device.read_only {
+                "read-only"
+            } else {
+                "read-write"
+            };
+            return Err(
+                Kind::Clash.error(format!("volume {} is already attached {mode}", job.volume))
+            );
+        }
+        Ok(device)
+    }
+
+    pub async fn unpublish(&self, job: &Job<'_, B>) -> Result<()> {
+        let first = self.ask(job).await.map(|view| view.state(job.node));
+        let answer = match first {
+            Some(State::Detached) => Detach::NothingToDetach,
+            Some(State::Changing(Step::Detaching)) => Detach::Accepted,
+            _ => self.request_detach(job).await?,
+        };
+        if answer == Detach::Accepted {
+            self.await_detached(job).await?;
+        } else if self.attach_turns_up(job).await? {
+            self.request_detach(job).await?;
+            self.await_detached(job).await?;
+        }
+        self.await_paths_gone(job, first).await?;
+        self.observe(job, Step::Detached).await
+    }
+
+    async fn look(&self, job: &Job<'_, B>) -> Result<View<B::Node>> {
+        let disk = self.backend.disk(job.volume);
+        let slot = self.backend.slot(job.volume, job.node);
+        let (disk, slot) = futures::future::try_join(disk, slot).await?;
+        Ok(View { disk, slot })
+    }
+
+    /// The first look. If it fails, most of the time is left to try the request anyway.
+    async fn ask(&self, job: &Job<'_, B>) -> Option<View<B::Node>> {
+        let deadline = job.deadline.at_most(job.deadline.left() / 3);
+        let view = deadline.retry(|| self.look(job)).await;
+        view.inspect_err(|error| {
+            tracing::warn!(volume = %job.volume, error = error.message, "cannot tell whether it is attached");
+        })
+        .ok()
+    }
+
+    async fn observe(&self, job: &Job<'_, B>, step: Step) -> Result<()> {
+        job.deadline
+            .retry(|| self.backend.observe(job.volume, job.node, step))
+            .await
+    }
+
+    /// The state in `view`, or an error if Publish can only fail.
+    async fn judge(&self, job: &Job<'_, B>, access: Access, view: &View<B::Node>) -> Result<State> {
+        view.check_publishable(job.volume, job.node, access == Access::Shared)?;
+        let state = view.state(job.node);
+        if let State::Changing(step) = state {
+            self.observe(job, step).await?;
+        }
+        Ok(state)
+    }
+
+    /// Lets an attach or detach that is under way end. Returns the device if that leaves one.
+    async fn await_rest(
+        &self,
+        job: &Job<'_, B>,
+        access: Access,
+        first: &View<B::Node>,
+    ) -> Result<Option<Device>> {
+        let at_rest = |state| match state {
+            State::Detached => Check::Done(None),
+            State::Attached(_) if self.recent.last(&job.pair()) == Some(Direction::Detach) => {
+                Check::Pending("a recent detach does not show yet".into())
+            }
+            State::Attached(device) => Check::Done(Some(device)),
+            state => Check::Pending(state.to_string()),
+        };
+        if let Check::Done(device) = at_rest(self.judge(job, access, first).await?) {
+            return Ok(device);
+        }
+        let check = || async {
+            Ok(at_rest(
+                self.judge(job, access, &self.look(job).await?).await?,
+            ))
+        };
+        job.deadline.poll(check).await
+    }
+
+    /// Returns the device path to expect, which is unknown if the disk was attached already.
+    async fn request_attach(&self, job: &Job<'_, B>, access: Access) -> Result<Option<String>> {
+        let attach = || {
+            self.backend
+                .attach(job.volume, job.node, access != Access::ReadWrite)
+        };
+        let outcome = match job.deadline.retry(attach).await {
+            Ok(path) => Ok(Some(path)),
+            // To this node, if the reply to an earlier try was lost. The next look tells.
+            // Among readers it would not, as other nodes are expected there.
+            Err(error) if error.kind == Kind::InUse && access != Access::Shared => Ok(None),
+            Err(error) if error.kind == Kind::InUse || error.kind.leaves_doubt() => Err(error),
+            Err(error) => return Err(error),
+        };
+        self.recent.note(job.pair(), Direction::Attach);
+        outcome
+    }
+
+    async fn await_attached(
+        &self,
+        job: &Job<'_, B>,
+        access: Access,
+        path: Option<&str>,
+    ) -> Result<Device> {
+        let check = || async {
+            Ok(
+                match self.judge(job, access, &self.look(job).await?).await? {
+                    State::Attached(device) => match path {
+                        Some(path) if path != device.path => Check::Pending(format!(
+                            "the disk shows at {}, not at {path}",
+                            device.path
+                        )),
+                        _ => Check::Done(device),
+                    },
+                    state => Check::Pending(state.to_string()),
+                },
+            )
+        };
+        job.deadline.poll(check).await
+    }
+
+    async fn request_detach(&self, job: &Job<'_, B>) -> Result<Detach> {
+        let result = job
+            .deadline
+            .retry(|| self.backend.detach(job.volume, job.node))
+            .await;
+        match &result {
+            Ok(Detach::Accepted) => self.recent.note(job.pair(), Direction::Detach),
+            // It may have happened, but that does not end the doubt about a recent attach.
+            Err(error) if error.kind.leaves_doubt() && self.recent.last(&job.pair()).is_none() => {
+                self.recent.note(job.pair(), Direction::Detach);
+            }
+            _ => {}
+        }
+        result
+    }
+
+    /// Whether a disk that seemed detached is attached after all, by a request that did not show.
+    async fn attach_turns_up(&self, job: &Job<'_, B>) -> Result<bool> {
+        job.deadline
+            .retry(|| self.backend.await_hidden_attaches(job.node))
+            .await?;
+        let check = || async {
+            let in_doubt = self.recent.last(&job.pair()) == Some(Direction::Attach);
+            Ok(match self.look(job).await?.state(job.node) {
+                State::Detached if in_doubt => {
+                    Check::Pending("a recent attach does not show yet".into())
+                }
+                state => Check::Done(state != State::Detached),
+            })
+        };
+        job.deadline.poll(check).await
+    }
+
+    async fn await_detached(&self, job: &Job<'_, B>) -> Result<()> {
+        let check = || async {
+            Ok(match self.look(job).await?.state(job.node) {
+                State::Detached => Check::Done(()),
+                state => Check::Pending(state.to_string()),
+            })
+        };
+        job.deadline.poll(check).await
+    }
+
+    /// A cloud may say "detached" before the guest has let go. Only that guest can see it.
+    async fn await_paths_gone(&self, job: &Job<'_, B>, before: Option<State>) -> Result<()> {
+        let Some(host) = self
+            .host
+            .as_ref()
+            .filter(|host| host.node_id() == job.node.to_string())
+        else {
+            return Ok(());
+        };
+        let device_path = match before {
+            Some(State::Attached(device)) => Some(device.path),
+            _ => None,
+        };
+        let wanted = Wanted {
+            volume_id: job.volume.to_string(),
+            device_path,
+            partition: None,
+        };
+        let check = || async {
+            Ok(match host::find(host, &wanted).await? {
+                None => Check::Done(()),
+                Some(path) => Check::Pending(format!("{} still exists", path.display())),
+            })
+        };
+        job.deadline.poll(check).await
+    }
+}

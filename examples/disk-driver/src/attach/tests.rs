@@ -1,0 +1,303 @@
+//! The core's rules, on paused time, against a back end whose reads are scripted.
+
+use std::collections::VecDeque;
+use std::path::PathBuf;
+use std::sync::Mutex;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::Duration;
+
+use super::*;
+use crate::backend::{Attachment, Disk, Features, NewDisk, Slot};
+use crate::error::Error;
+
+#[derive(Clone, Debug, PartialEq)]
+struct Name(String);
+
+impl std::str::FromStr for Name {
+    type Err = Error;
+
+    fn from_str(text: &str) -> Result<Self> {
+        Ok(Self(text.into()))
+    }
+}
+
+impl std::fmt::Display for Name {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.write_str(&self.0)
+    }
+}
+
+/// What one look shows.
+#[derive(Clone, Copy)]
+enum Read {
+    Fails,
+    Detached,
+    Attaching,
+    Detaching,
+    At(&'static str),
+    DiskOnly,
+    MachineOnly,
+    Elsewhere,
+}
+use Read::*;
+
+const NEW: Read = At("/dev/new");
+
+/// Each look takes the next read, and the last one repeats.
+#[derive(Default)]
+struct Scripted {
+    reads: Mutex<VecDeque<Read>>,
+    attach_fails: Mutex<Option<Kind>>,
+    requests: Mutex<Vec<&'static str>>,
+}
+
+#[tonic::async_trait]
+impl Backend for Scripted {
+    type Volume = Name;
+    type Node = Name;
+
+    const FEATURES: Features = Features {
+        size_unit: 1,
+        parameters: &[],
+        zones: false,
+        read_only: true,
+        many_readers: false,
+        stale_for: Duration::from_secs(30),
+    };
+
+    async fn disk(&self, _: &Name) -> Result<Option<Disk<Name>>> {
+        let attached = |node: &str, step| {
+            vec![Attachment {
+                node: Name(node.into()),
+                step,
+                device_path: None,
+            }]
+        };
+        let attachments = match self.reads.lock().unwrap()[0] {
+            Fails | Detached | MachineOnly => Vec::new(),
+            Attaching => attached("here", Step::Attaching { since: None }),
+            Detaching => attached("here", Step::Detaching),
+            At(_) | DiskOnly => attached("here", Step::Attached),
+            Elsewhere => attached("there", Step::Attached),
+        };
+        Ok(Some(Disk {
+            id: "v".into(),
+            bytes: 1,
+            zones: Vec::new(),
+            unavailable: None,
+            attachments,
+        }))
+    }
+
+    async fn slot(&self, _: &Name, _: &Name) -> Result<Slot> {
+        let mut reads = self.reads.lock().unwrap();
+        let holds = |path: &str| {
+            Ok(Slot::Holds(Device {
+                path: path.into(),
+                read_only: false,
+            }))
+        };
+        match if reads.len() > 1 {
+            reads.pop_front().unwrap()
+        } else {
+            reads[0]
+        } {
+            Fails => Err(Kind::Denied.error("no")),
+            At(path) => holds(path),
+            MachineOnly => holds("/dev/new"),
+            _ => Ok(Slot::Empty),
+        }
+    }
+
+    async fn attach(&self, _: &Name, _: &Name, _: bool) -> Result<String> {
+        self.requests.lock().unwrap().push("attach");
+        self.attach_fails
+            .lock()
+            .unwrap()
+            .map_or(Ok("/dev/new".into()), |kind| Err(kind.error("no")))
+    }
+
+    async fn detach(&self, _: &Name, _: &Name) -> Result<Detach> {
+        self.requests.lock().unwrap().push("detach");
+        Ok(Detach::Accepted)
+    }
+
+    async fn resolve(&self, _: &str) -> Result<Option<Name>> {
+        unreachable!()
+    }
+
+    async fn connect(&self) -> Result<()> {
+        unreachable!()
+    }
+
+    async fn create(&self, _: &NewDisk) -> Result<Name> {
+        unreachable!()
+    }
+
+    async fn delete(&self, _: &Name) -> Result<()> {
+        unreachable!()
+    }
+
+    async fn list(&self) -> Result<Vec<Disk<Name>>> {
+        unreachable!()
+    }
+}
+
+struct Rig(Attacher<Scripted>, Name);
+
+impl Rig {
+    fn new() -> Self {
+        Self(Attacher::new(Arc::default(), None), Name("here".into()))
+    }
+
+    fn job(&self, reads: &[Read]) -> Job<'_, Scripted> {
+        *self.0.backend.reads.lock().unwrap() = reads.iter().copied().collect();
+        Job {
+            volume: &self.1,
+            node: &self.1,
+            deadline: Deadline::after(Duration::from_secs(15)),
+        }
+    }
+
+    async fn publish(&self, reads: &[Read]) -> Result<String, Kind> {
+        let result = self.0.publish(&self.job(reads), Access::ReadWrite).await;
+        result.map(|device| device.path).map_err(|error| error.kind)
+    }
+
+    async fn unpublish(&self, reads: &[Read]) -> Result<(), Kind> {
+        self.0
+            .unpublish(&self.job(reads))
+            .await
+            .map_err(|error| error.kind)
+    }
+
+    fn requests(&self) -> String {
+        std::mem::take(&mut *self.0.backend.requests.lock().unwrap()).join(" ")
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn publish_succeeds_only_when_both_accounts_show_the_device() {
+    let cases: [(&[Read], _, _); 10] = [
+        (&[At("/dev/old")], Ok("/dev/old"), ""),
+        (
+            &[Detached, Detached, Attaching, DiskOnly, NEW],
+            Ok("/dev/new"),
+            "attach",
+        ),
+        (&[Fails, NEW], Ok("/dev/new"), "attach"),
+        (&[Attaching, Attaching, At("/dev/old")], Ok("/dev/old"), ""),
+        (&[Detaching, Detached, NEW], Ok("/dev/new"), "attach"),
+        (&[Elsewhere], Err(Kind::InUse), ""),
+        (&[Fails], Err(Kind::Denied), "attach"),
+        (&[Detached, DiskOnly], Err(Kind::TimedOut), "attach"),
+        (&[Detached, MachineOnly], Err(Kind::TimedOut), "attach"),
+        (&[Detached, At("/dev/old")], Err(Kind::TimedOut), "attach"),
+    ];
+    for (case, (reads, expected, requests)) in cases.into_iter().enumerate() {
+        let rig = Rig::new();
+        assert_eq!(
+            rig.publish(reads).await,
+            expected.map(String::from),
+            "case {case}"
+        );
+        assert_eq!(rig.requests(), requests, "case {case}");
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn unpublish_succeeds_only_when_neither_account_shows_the_disk() {
+    let cases: [(&[Read], _, _); 9] = [
+        (&[Detached], Ok(()), ""),
+        (&[Elsewhere], Ok(()), ""),
+        (&[NEW, NEW, Detaching, Detached], Ok(()), "detach"),
+        (&[Fails, Detached], Ok(()), "detach"),
+        (&[Detaching, Detached], Ok(()), ""),
+        (&[Attaching, Detached], Ok(()), "detach"),
+        (&[Fails], Err(Kind::Denied), "detach"),
+        (&[NEW, DiskOnly], Err(Kind::TimedOut), "detach"),
+        (&[NEW, MachineOnly], Err(Kind::TimedOut), "detach"),
+    ];
+    for (case, (reads, expected, requests)) in cases.into_iter().enumerate() {
+        let rig = Rig::new();
+        assert_eq!(rig.unpublish(reads).await, expected, "case {case}");
+        assert_eq!(rig.requests(), requests, "case {case}");
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_read_from_before_our_last_request_is_not_believed() {
+    let rig = Rig::new();
+    rig.publish(&[Detached, NEW]).await.unwrap();
+    rig.unpublish(&[Detached, Detached, Detached, NEW, Detached])
+        .await
+        .unwrap();
+    rig.publish(&[At("/dev/old"), At("/dev/old"), Detached, NEW])
+        .await
+        .unwrap();
+    assert_eq!(rig.requests(), "attach detach attach");
+}
+
+#[tokio::test(start_paused = true)]
+async fn an_attach_in_doubt_holds_unpublish_up_for_a_while_and_a_refused_one_does_not() {
+    let rig = Rig::new();
+    *rig.0.backend.attach_fails.lock().unwrap() = Some(Kind::Full);
+    assert_eq!(rig.publish(&[Detached]).await, Err(Kind::Full));
+    assert_eq!(rig.unpublish(&[Detached]).await, Ok(()));
+
+    *rig.0.backend.attach_fails.lock().unwrap() = Some(Kind::Internal);
+    assert_eq!(rig.publish(&[Detached]).await, Err(Kind::Internal));
+    assert_eq!(rig.unpublish(&[Detached]).await, Err(Kind::TimedOut));
+    tokio::time::sleep(Scripted::FEATURES.stale_for).await;
+    assert_eq!(rig.unpublish(&[Detached]).await, Ok(()));
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_refusal_as_in_use_is_settled_by_looking() {
+    let rig = Rig::new();
+    *rig.0.backend.attach_fails.lock().unwrap() = Some(Kind::InUse);
+    assert_eq!(
+        rig.publish(&[Detached, At("/dev/old")]).await.unwrap(),
+        "/dev/old"
+    );
+    let error = rig
+        .0
+        .publish(&rig.job(&[Detached, Elsewhere]), Access::ReadWrite)
+        .await
+        .unwrap_err();
+    assert!(error.message.ends_with("attached to node there"), "{error}");
+}
+
+struct Guest {
+    has_device: AtomicBool,
+}
+
+impl Host for Guest {
+    fn node_id(&self) -> String {
+        "here".into()
+    }
+
+    fn zone(&self) -> Option<String> {
+        None
+    }
+
+    fn find(&self, _: &Wanted) -> Result<Option<PathBuf>> {
+        Ok(self
+            .has_device
+            .load(Ordering::SeqCst)
+            .then(|| "/dev/new".into()))
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_detach_is_finished_only_when_the_devices_path_is_gone() {
+    let guest = Arc::new(Guest {
+        has_device: true.into(),
+    });
+    let mut rig = Rig::new();
+    rig.0.host = Some(guest.clone());
+    assert_eq!(rig.unpublish(&[NEW, Detached]).await, Err(Kind::TimedOut));
+    assert_eq!(rig.unpublish(&[Detached]).await, Err(Kind::TimedOut));
+    guest.has_device.store(false, Ordering::SeqCst);
+    assert_eq!(rig.unpublish(&[Detached]).await, Ok(()));
+}

@@ -1,0 +1,134 @@
+//! Finds an EBS volume on an instance.
+
+use std::fs;
+use std::path::{Path, PathBuf};
+
+use super::ids::{InstanceId, VolumeId};
+use crate::backend::{Host, Wanted, with_partition};
+use crate::error::{Context, Kind, Result};
+
+pub struct EbsHost {
+    pub instance: InstanceId,
+    pub zone: String,
+    pub root: PathBuf,
+}
+
+impl EbsHost {
+    fn serial(&self, disk: &str) -> Option<String> {
+        let serial =
+            fs::read_to_string(self.root.join("sys/block").join(disk).join("device/serial"));
+        Some(serial.ok()?.trim().to_owned())
+    }
+
+    /// Nitro instances ignore the name that was asked for. The NVMe serial is the volume's ID.
+    fn by_serial(&self, volume: &VolumeId) -> Result<Option<String>> {
+        let serial = volume.to_string().replace('-', "");
+        let disks = fs::read_dir(self.root.join("sys/block"))
+            .or_fail(Kind::Internal, "list the block devices")?;
+        let mut names = disks.filter_map(|disk| disk.ok()?.file_name().into_string().ok());
+        Ok(names.find(|disk| self.serial(disk).as_ref() == Some(&serial)))
+    }
+
+    /// Xen instances use the name, with `sd` turned into `xvd` by most kernels.
+    fn by_name(&self, device_path: &str) -> Result<Option<String>> {
+        let name = device_path.strip_prefix("/dev/").unwrap_or(device_path);
+        let letters = name.strip_prefix("xvd").or(name.strip_prefix("sd"));
+        let Some(letters) =
+            letters.filter(|letters| letters.bytes().all(|c| c.is_ascii_alphanumeric()))
+        else {
+            return Err(Kind::Invalid.error(format!("{device_path:?} is not an EBS device name")));
+        };
+        // udev may link the name to an NVMe disk. That is another volume, or its serial had matched.
+        let is_nvme = |path: &Path| {
+            path.file_name()
+                .is_some_and(|name| name.to_string_lossy().starts_with("nvme"))
+        };
+        let is_usable = |name: &String| {
+            self.root
+                .join("dev")
+                .join(name)
+                .canonicalize()
+                .is_ok_and(|path| !is_nvme(&path))
+        };
+        Ok([format!("xvd{letters}"), format!("sd{letters}")]
+            .into_iter()
+            .find(is_usable))
+    }
+}
+
+impl Host for EbsHost {
+    fn node_id(&self) -> String {
+        self.instance.to_string()
+    }
+
+    fn zone(&self) -> Option<String> {
+        Some(self.zone.clone())
+    }
+
+    fn find(&self, wanted: &Wanted) -> Result<Option<PathBuf>> {
+        let disk = match (
+            self.by_serial(&wanted.volume_id.parse()?)?,
+            &wanted.device_path,
+        ) {
+            (None, Some(device_path)) => self.by_name(device_path)?,
+            (disk, _) => disk,
+        };
+        let path = disk.map(|disk| {
+            self.root
+                .join("dev")
+                .join(with_partition(&disk, wanted.partition))
+        });
+        Ok(path.filter(|path| path.exists()))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_volume_is_found_by_serial_or_name_and_never_through_a_stale_link() {
+        let root = tempfile::tempdir().unwrap();
+        let dev = root.path().join("dev");
+        fs::create_dir(&dev).unwrap();
+        fs::create_dir_all(root.path().join("sys/block/nvme1n1/device")).unwrap();
+        fs::write(
+            root.path().join("sys/block/nvme1n1/device/serial"),
+            "vol0a1   \n",
+        )
+        .unwrap();
+        for name in ["nvme1n1", "nvme1n1p2", "xvdf", "xvdf1"] {
+            fs::write(dev.join(name), "").unwrap();
+        }
+        std::os::unix::fs::symlink("nvme1n1", dev.join("xvdaa")).unwrap();
+
+        let host = EbsHost {
+            instance: "i-1".parse().unwrap(),
+            zone: "z".into(),
+            root: root.path().into(),
+        };
+        let find = |volume: &str, device: &str, partition| {
+            let partition = std::num::NonZeroU32::new(partition);
+            host.find(&Wanted {
+                volume_id: volume.into(),
+                device_path: Some(device.into()),
+                partition,
+            })
+        };
+        assert_eq!(
+            find("vol-0a1", "/dev/xvdf", 0),
+            Ok(Some(dev.join("nvme1n1")))
+        );
+        assert_eq!(
+            find("vol-0a1", "/dev/xvdaa", 2),
+            Ok(Some(dev.join("nvme1n1p2")))
+        );
+        assert_eq!(find("vol-0a1", "/dev/xvdaa", 3), Ok(None));
+        assert_eq!(find("vol-0b2", "/dev/sdf", 1), Ok(Some(dev.join("xvdf1"))));
+        assert_eq!(find("vol-0b2", "/dev/xvdaa", 0), Ok(None));
+        assert_eq!(
+            find("vol-0b2", "/dev/xvdf/../vda", 0).unwrap_err().kind,
+            Kind::Invalid
+        );
+    }
+}

@@ -1,0 +1,333 @@
+//! AWS EBS volumes, through the EC2 API.
+
+mod api;
+mod host;
+mod ids;
+mod model;
+mod names;
+mod taint;
+
+use std::collections::HashMap;
+use std::sync::{Arc, Mutex};
+use std::time::{Duration, Instant};
+
+use jiff::Timestamp;
+use serde::de::IgnoredAny;
+use tonic::async_trait;
+
+use self::api::{Ec2, Failure};
+use self::host::EbsHost;
+use self::ids::{InstanceId, VolumeId};
+use self::model::{Detaching, Instance, Reservations, Volume, Volumes};
+use self::names::Names;
+use super::{
+    Backend, Configure, Detach, Device, Disk, Features, Host, NewDisk, Slot, Step, cloud, digest,
+};
+use crate::deadline::Deadline;
+use crate::error::{Kind, Result};
+use crate::locks::lock;
+use crate::options::{CloudOptions, Options};
+
+/// Tags that hold the name given to CreateVolume. A filter reads `*` as a wildcard, so it gets the digest.
+const NAME_TAG: &str = "CSIVolumeName";
+const DIGEST_TAG: &str = "disk-driver/v1/name-digest";
+
+pub struct Ebs {
+    ec2: Ec2,
+    names: Mutex<HashMap<InstanceId, Names>>,
+    max_volumes_per_node: usize,
+    options: CloudOptions,
+}
+
+impl Ebs {
+    async fn volumes(&self, query: &[(&str, &str)]) -> Result<Vec<Volume>> {
+        let (mut all, mut token) = (Vec::new(), String::new());
+        loop {
+            let mut fields = query.to_vec();
+            fields.extend((!token.is_empty()).then_some(("NextToken", token.as_str())));
+            let page: Volumes = self.ec2.call("DescribeVolumes", &fields).await?;
+            all.extend(page.volume_set.item);
+            token = page.next_token;
+            if token.is_empty() {
+                return Ok(all);
+            }
+        }
+    }
+
+    async fn instance(&self, id: &InstanceId) -> Result<Option<Instance>> {
+        match self
+            .ec2
+            .call::<Reservations>("DescribeInstances", &[("InstanceId.1", &id.to_string())])
+            .await
+        {
+            Ok(reply) => {
+                let mut instances = reply
+                    .reservation_set
+                    .item
+                    .into_iter()
+                    .flat_map(|each| each.instances_set.item);
+                Ok(instances.find(|instance| !instance.is_terminated()))
+            }
+            Err(failure) if failure.error.kind == Kind::NotFound => Ok(None),
+            Err(failure) => Err(failure.into()),
+        }
+    }
+
+    fn with_names<T>(
+        &self,
+        instance: &InstanceId,
+        work: impl FnOnce(&mut Names, Instant) -> T,
+    ) -> T {
+        let (mut all, now) = (lock(&self.names), Instant::now());
+        if !all.contains_key(instance) {
+            all.retain(|_, names| !names.is_idle(now));
+        }
+        work(
+            all.entry(instance.clone())
+                .or_insert_with(|| Names::new(now)),
+            now,
+        )
+    }
+
+    async fn report_stuck(
+        &self,
+        volume: &VolumeId,
+        instance: &InstanceId,
+        since: Timestamp,
+    ) -> Result<()> {
+        let taint = || taint::taint(self.options.kubeconfig.as_deref(), instance, volume);
+        let outcome = match Deadline::after(Duration::from_secs(5)).retry(taint).await {
+            Ok(node) => format!("node {node} is tainted NoSchedule"),
+            Err(error) => format!("its node could not be tainted: {error}"),
+        };
+        Err(Kind::TimedOut.error(format!(
+            "volume {volume} is stuck attaching to {instance} since {since}; {outcome}"
+        )))
+    }
+}
+
+#[async_trait]
+impl Backend for Ebs {
+    type Volume = VolumeId;
+    type Node = InstanceId;
+
+    const FEATURES: Features = Features {
+        size_unit: 1 << 30,
+        parameters: &["type", "iops", "throughput", "encrypted", "kmsKeyId"],
+        zones: true,
+        read_only: false,
+        many_readers: false,
+        stale_for: Duration::from_secs(30),
+    };
+
+    async fn resolve(&self, id: &str) -> Result<Option<VolumeId>> {
+        id.parse().map(Some)
+    }
+
+    async fn connect(&self) -> Result<()> {
+        self.ec2.connect().await
+    }
+
+    async fn create(&self, new: &NewDisk) -> Result<VolumeId> {
+        let digest = digest(&new.name);
+        let filter = [
+            ("Filter.1.Name", &*format!("tag:{DIGEST_TAG}")),
+            ("Filter.1.Value.1", &digest),
+        ];
+        if let Some(existing) = self.volumes(&filter).await?.pop() {
+            return Ok(existing.volume_id);
+        }
+        let zone = new.zones.first().or(self.options.zone.as_ref());
+        let zone = zone.ok_or_else(|| {
+            Kind::Invalid.error("the request names no zone, and --zone is not set")
+        })?;
+        let size = (new.bytes >> 30).to_string();
+        let mut fields = vec![
+            ("AvailabilityZone", zone.as_str()),
+            ("Size", &size),
+            (
+                "VolumeType",
+                new.parameters.get("type").map_or("gp3", String::as_str),
+            ),
+            // The search above may be stale. The token keeps EC2 from making a second volume.
+            ("ClientToken", &digest),
+            ("TagSpecification.1.ResourceType", "volume"),
+            ("TagSpecification.1.Tag.1.Key", NAME_TAG),
+            ("TagSpecification.1.Tag.1.Value", &new.name),
+            ("TagSpecification.1.Tag.2.Key", DIGEST_TAG),
+            ("TagSpecification.1.Tag.2.Value", &digest),
+        ];
+        for (parameter, field) in [
+            ("iops", "Iops"),
+            ("throughput", "Throughput"),
+            ("encrypted", "Encrypted"),
+            ("kmsKeyId", "KmsKeyId"),
+        ] {
+            fields.extend(
+                new.parameters
+                    .get(parameter)
+                    .map(|value| (field, value.as_str())),
+            );
+        }
+        Ok(self
+            .ec2
+            .call::<Volume>("CreateVolume", &fields)
+            .await?
+            .volume_id)
+    }
+
+    async fn delete(&self, volume: &VolumeId) -> Result<()> {
+        match self
+            .ec2
+            .call::<IgnoredAny>("DeleteVolume", &[("VolumeId", &volume.to_string())])
+            .await
+        {
+            Err(failure) if failure.error.kind != Kind::NotFound => Err(failure.into()),
+            _ => Ok(()),
+        }
+    }
+
+    /// All volumes of the region, since a migrated or imported one has no tag of ours.
+    async fn list(&self) -> Result<Vec<Disk<InstanceId>>> {
+        Ok(self
+            .volumes(&[("MaxResults", "500")])
+            .await?
+            .into_iter()
+            .map(Disk::from)
+            .collect())
+    }
+
+    async fn disk(&self, volume: &VolumeId) -> Result<Option<Disk<InstanceId>>> {
+        match self.volumes(&[("VolumeId.1", &volume.to_string())]).await {
+            Ok(found) => Ok(found
+                .into_iter()
+                .find(|each| each.volume_id == *volume)
+                .map(Disk::from)),
+            Err(error) if error.kind == Kind::NotFound => Ok(None),
+            Err(error) => Err(error),
+        }
+    }
+
+    async fn slot(&self, volume: &VolumeId, node: &InstanceId) -> Result<Slot> {
+        let Some(instance) = self.instance(node).await? else {
+            return Ok(Slot::NoSuchNode);
+        };
+        let name = instance
+            .volumes()
+            .find_map(|(id, name)| (id == volume).then_some(name));
+        Ok(name.map_or(Slot::Empty, |name| {
+            Slot::Holds(Device {
+                path: name.to_owned(),
+                read_only: false,
+            })
+        }))
+    }
+
+    async fn attach(
+        &self,
+        volume: &VolumeId,
+        node: &InstanceId,
+        _read_only: bool,
+    ) -> Result<String> {
+        // Without the listing the name is a guess, which EC2 refuses if it is wrong.
+        let instance = self.instance(node).await.ok().flatten();
+        let listed: Vec<_> = instance.iter().flat_map(Instance::data_volumes).collect();
+        let limit = self.max_volumes_per_node;
+        let name = self.with_names(node, |names, now| names.hold(volume, &listed, limit, now));
+        let name = name.ok_or_else(|| {
+            Kind::Full.error(format!(
+                "instance {node} has no room: its limit is {limit} volumes"
+            ))
+        })?;
+
+        let fields = [
+            ("VolumeId", &*volume.to_string()),
+            ("InstanceId", &node.to_string()),
+            ("Device", &name),
+        ];
+        let Err(Failure { code, mut error }) =
+            self.ec2.call::<IgnoredAny>("AttachVolume", &fields).await
+        else {
+            return Ok(name);
+        };
+        if error.kind == Kind::InUse {
+            // Perhaps by our own earlier try, under this name.
+            self.with_names(node, |names, now| names.attached(volume, now));
+        } else if !error.kind.leaves_doubt() {
+            self.with_names(node, |names, _| names.release(volume));
+        }
+        if code == "InvalidDevice.InUse"
+            || (code == "InvalidParameterValue" && error.message.contains("already in use"))
+        {
+            // The next try gets another name.
+            error.kind = Kind::Transient;
+        }
+        Err(error)
+    }
+
+    async fn detach(&self, volume: &VolumeId, node: &InstanceId) -> Result<Detach> {
+        // The instance is named, so that the volume is never taken from another.
+        let fields = [
+            ("VolumeId", &*volume.to_string()),
+            ("InstanceId", &node.to_string()),
+        ];
+        match self.ec2.call::<Detaching>("DetachVolume", &fields).await {
+            Ok(Detaching { device }) => {
+                self.with_names(node, |names, _| names.use_last(&device));
+                Ok(Detach::Accepted)
+            }
+            Err(failure) if failure.error.kind == Kind::NotFound => Ok(Detach::NothingToDetach),
+            Err(failure)
+                if matches!(
+                    &*failure.code,
+                    "IncorrectState" | "InvalidAttachment.NotFound"
+                ) =>
+            {
+                Ok(Detach::NothingToDetach)
+            }
+            Err(failure) => Err(failure.into()),
+        }
+    }
+
+    async fn observe(&self, volume: &VolumeId, node: &InstanceId, step: Step) -> Result<()> {
+        match step {
+            // The time is EC2's, so it outlasts our calls and restarts.
+            Step::Attaching { since: Some(since) } => {
+                let waited =
+                    Duration::try_from(Timestamp::now().duration_since(since)).unwrap_or_default();
+                if waited > self.options.stuck_after {
+                    return self.report_stuck(volume, node, since).await;
+                }
+            }
+            Step::Attached => self.with_names(node, |names, now| names.attached(volume, now)),
+            Step::Detached => self.with_names(node, |names, _| names.release(volume)),
+            Step::Attaching { since: None } | Step::Detaching => {}
+        }
+        Ok(())
+    }
+}
+
+impl Configure for Ebs {
+    fn controller(options: &Options) -> Result<Self> {
+        Ok(Self {
+            ec2: Ec2::new(options.cloud.cloud_endpoint.clone()),
+            names: Mutex::default(),
+            max_volumes_per_node: options.max_volumes_per_node().into(),
+            options: options.cloud.clone(),
+        })
+    }
+
+    async fn host(options: &Options) -> Result<Arc<dyn Host>> {
+        let id = cloud::own_node_id(options).await?;
+        let instance = id.parse()?;
+        let zone = ids::zone_in(&id).or(options.cloud.zone.as_deref());
+        let zone = zone.ok_or_else(|| {
+            Kind::Invalid.error(format!("{id} names no zone, and --zone is not set"))
+        })?;
+        Ok(Arc::new(EbsHost {
+            instance,
+            zone: zone.to_owned(),
+            root: options.cloud.host_root.clone(),
+        }))
+    }
+}

@@ -1,0 +1,151 @@
+//! The parts of EC2's replies that we read.
+
+use jiff::Timestamp;
+use serde::Deserialize;
+
+use super::ids::{InstanceId, VolumeId};
+use crate::backend::{Attachment, Disk, Step};
+
+#[derive(Deserialize)]
+pub struct Set<T> {
+    #[serde(default = "Vec::new")]
+    pub item: Vec<T>,
+}
+
+impl<T> Default for Set<T> {
+    fn default() -> Self {
+        Self { item: Vec::new() }
+    }
+}
+
+/// The set is required, so that some other XML does not read as "no such volume".
+#[derive(Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Volumes {
+    pub volume_set: Set<Volume>,
+    #[serde(default)]
+    pub next_token: String,
+}
+
+#[derive(Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Volume {
+    pub volume_id: VolumeId,
+    size: u64,
+    availability_zone: String,
+    status: String,
+    #[serde(default)]
+    attachment_set: Set<VolumeAttachment>,
+}
+
+#[derive(Deserialize)]
+#[serde(rename_all = "camelCase")]
+struct VolumeAttachment {
+    instance_id: Option<InstanceId>,
+    device: Option<String>,
+    status: String,
+    attach_time: Option<Timestamp>,
+}
+
+#[derive(Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Reservations {
+    pub reservation_set: Set<Reservation>,
+}
+
+#[derive(Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Reservation {
+    pub instances_set: Set<Instance>,
+}
+
+#[derive(Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Instance {
+    instance_state: InstanceState,
+    root_device_name: Option<String>,
+    #[serde(default)]
+    block_device_mapping: Set<Mapping>,
+}
+
+#[derive(Deserialize)]
+struct InstanceState {
+    name: String,
+}
+
+#[derive(Deserialize)]
+#[serde(rename_all = "camelCase")]
+struct Mapping {
+    device_name: String,
+    ebs: MappedVolume,
+}
+
+#[derive(Deserialize)]
+#[serde(rename_all = "camelCase")]
+struct MappedVolume {
+    volume_id: VolumeId,
+    status: String,
+}
+
+/// The reply to DetachVolume.
+#[derive(Deserialize)]
+pub struct Detaching {
+    #[serde(default)]
+    pub device: String,
+}
+
+impl From<Volume> for Disk<InstanceId> {
+    fn from(volume: Volume) -> Self {
+        let attachment = |each: VolumeAttachment| {
+            let step = match each.status.as_str() {
+                "attaching" => Step::Attaching {
+                    since: each.attach_time,
+                },
+                "attached" => Step::Attached,
+                "detached" => return None,
+                // "busy" is a detach that the guest holds up.
+                _ => Step::Detaching,
+            };
+            let node = each.instance_id.unwrap_or_else(InstanceId::of_a_service);
+            Some(Attachment {
+                node,
+                step,
+                device_path: each.device,
+            })
+        };
+        Self {
+            id: volume.volume_id.to_string(),
+            bytes: volume.size << 30,
+            zones: vec![volume.availability_zone],
+            unavailable: Some(volume.status)
+                .filter(|status| status != "available" && status != "in-use"),
+            attachments: volume
+                .attachment_set
+                .item
+                .into_iter()
+                .filter_map(attachment)
+                .collect(),
+        }
+    }
+}
+
+impl Instance {
+    pub fn is_terminated(&self) -> bool {
+        self.instance_state.name == "terminated"
+    }
+
+    /// Each volume with its device name, be it attaching, attached or detaching.
+    pub fn volumes(&self) -> impl Iterator<Item = (&VolumeId, &str)> {
+        let present = self
+            .block_device_mapping
+            .item
+            .iter()
+            .filter(|each| each.ebs.status != "detached");
+        present.map(|each| (&each.ebs.volume_id, each.device_name.as_str()))
+    }
+
+    pub fn data_volumes(&self) -> impl Iterator<Item = (&VolumeId, &str)> {
+        self.volumes()
+            .filter(|(_, name)| Some(*name) != self.root_device_name.as_deref())
+    }
+}

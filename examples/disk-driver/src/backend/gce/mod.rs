@@ -1,0 +1,364 @@
+//! GCE persistent disks, zonal and regional, through the Compute API.
+
+mod api;
+mod host;
+mod ids;
+mod model;
+
+use std::collections::{BTreeMap, HashMap};
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+
+use reqwest::Method;
+use serde_json::{Value, json};
+use tonic::async_trait;
+
+use self::api::Compute;
+use self::host::{GceHost, LINK_PREFIX};
+use self::ids::{DiskId, InstanceId, Place, UNSPECIFIED};
+use self::model::{AttachedDisk, Instance, Operation, Scope};
+use super::{
+    Backend, Configure, Detach, Device, Disk, Features, Host, NewDisk, Slot, Step, cloud, digest,
+};
+use crate::error::{Kind, Result};
+use crate::locks::lock;
+use crate::options::Options;
+
+pub struct Gce {
+    compute: Compute,
+    default_zone: Option<String>,
+    /// The operations that calls gave up on, by method, disk and instance.
+    unfinished: Mutex<HashMap<String, Operation>>,
+}
+
+const ATTACH: &str = "attachDisk";
+const DETACH: &str = "detachDisk";
+
+fn operation_key(method: &str, disk: &DiskId, instance: &InstanceId) -> String {
+    format!("{method} {disk} {instance}")
+}
+
+impl Gce {
+    /// The disks of every zone and region.
+    async fn disks(&self, project: &str, filter: Option<&str>) -> Result<Vec<model::Disk>> {
+        let path = format!("projects/{project}/aggregated/disks");
+        let pages = self
+            .compute
+            .list::<BTreeMap<String, Scope>>(&path, filter)
+            .await?;
+        Ok(pages
+            .into_iter()
+            .flat_map(BTreeMap::into_values)
+            .flat_map(|scope| scope.disks)
+            .collect())
+    }
+
+    /// The one disk of that name, wherever it is.
+    async fn search(&self, project: &str, name: &str) -> Result<Option<DiskId>> {
+        match &*self
+            .disks(project, Some(&format!("name = \"{name}\"")))
+            .await?
+        {
+            [] => Ok(None),
+            [disk] => disk.id().map(Some),
+            _ => Err(Kind::Refused.error(format!(
+                "several zones have a disk named {name}; the volume must name its zone"
+            ))),
+        }
+    }
+
+    /// The instance's entry for the disk. The outer `None` means that the instance does not exist.
+    async fn entry(
+        &self,
+        disk: &DiskId,
+        instance: &InstanceId,
+    ) -> Result<Option<Option<AttachedDisk>>> {
+        let found = self.compute.get::<Instance>(&instance.to_string()).await?;
+        let is_it = |entry: &AttachedDisk| ids::path_of(&entry.source) == disk.to_string();
+        Ok(found.map(|instance| instance.disks.into_iter().find(is_it)))
+    }
+
+    /// Calls a method of the instance and awaits its operation, or the one that an earlier call left.
+    async fn operate(
+        &self,
+        method: &str,
+        disk: &DiskId,
+        instance: &InstanceId,
+        query: &[(&str, &str)],
+        body: Option<Value>,
+    ) -> Result<()> {
+        let key = operation_key(method, disk, instance);
+        let earlier = lock(&self.unfinished).get(&key).cloned();
+        let operation: Operation = match earlier {
+            Some(operation) => operation,
+            None => {
+                self.compute
+                    .call(Method::POST, &format!("{instance}/{method}"), query, body)
+                    .await?
+            }
+        };
+        lock(&self.unfinished).insert(key.clone(), operation.clone());
+        let outcome = self.compute.await_done(&operation).await;
+        lock(&self.unfinished).remove(&key);
+        // An operation that cannot be read may well succeed, so this must not pass for a refusal.
+        outcome.map_err(|error| Kind::Internal.error(format!("cannot follow {method}: {error}")))?
+    }
+
+    /// Where a new disk goes, and its replica zones if that is a region.
+    fn place(&self, new: &NewDisk) -> Result<(Place, Vec<String>)> {
+        let first = new
+            .zones
+            .first()
+            .or(self.default_zone.as_ref())
+            .filter(|zone| ids::is_name(zone));
+        let first = first.ok_or_else(|| {
+            Kind::Invalid.error("neither the request nor --zone names a valid zone")
+        })?;
+        match new.parameters.get("replication-type").map(String::as_str) {
+            None | Some("none") => Ok((Place::Zone(first.clone()), Vec::new())),
+            Some("regional-pd") => {
+                let region_of =
+                    |zone: &str| zone.rsplit_once('-').map(|(region, _)| region.to_owned());
+                let region = region_of(first);
+                let second = new
+                    .zones
+                    .iter()
+                    .find(|zone| *zone != first && region_of(zone) == region);
+                match region.zip(second) {
+                    Some((region, second)) => {
+                        Ok((Place::Region(region), vec![first.clone(), second.clone()]))
+                    }
+                    None => Err(Kind::Full
+                        .error("a regional disk needs two zones of one region in the topology")),
+                }
+            }
+            Some(other) => Err(Kind::Invalid.error(format!(
+                "replication-type is none or regional-pd, not {other:?}"
+            ))),
+        }
+    }
+}
+
+#[async_trait]
+impl Backend for Gce {
+    type Volume = DiskId;
+    type Node = InstanceId;
+
+    const FEATURES: Features = Features {
+        size_unit: 1 << 30,
+        parameters: &["type", "replication-type"],
+        zones: true,
+        read_only: true,
+        many_readers: true,
+        stale_for: Duration::from_secs(10),
+    };
+
+    async fn resolve(&self, id: &str) -> Result<Option<DiskId>> {
+        let mut disk: DiskId = id.parse()?;
+        if disk.project == UNSPECIFIED {
+            disk.project = self.compute.project().await?.to_owned();
+        }
+        match &disk.place {
+            Place::Zone(place) | Place::Region(place) if place == UNSPECIFIED => {
+                self.search(&disk.project, &disk.name).await
+            }
+            _ => Ok(Some(disk)),
+        }
+    }
+
+    async fn connect(&self) -> Result<()> {
+        self.compute.connect().await
+    }
+
+    async fn create(&self, new: &NewDisk) -> Result<DiskId> {
+        let project = self.compute.project().await?;
+        let name = if ids::is_name(&new.name) {
+            new.name.clone()
+        } else {
+            format!("csi1-{}", digest(&new.name))
+        };
+        let (place, replicas) = self.place(new)?;
+        // A repeated request may prefer another zone.
+        if let Some(existing) = self.search(project, &name).await? {
+            return Ok(existing);
+        }
+        let disk_type = new
+            .parameters
+            .get("type")
+            .map_or("pd-balanced", String::as_str);
+        let mut body = json!({
+            "name": name,
+            "sizeGb": (new.bytes >> 30).to_string(),
+            "type": format!("projects/{project}/{place}/diskTypes/{disk_type}"),
+        });
+        if !replicas.is_empty() {
+            body["replicaZones"] = replicas
+                .iter()
+                .map(|zone| format!("projects/{project}/zones/{zone}"))
+                .collect();
+        }
+        let path = format!("projects/{project}/{place}/disks");
+        match self
+            .compute
+            .call(Method::POST, &path, &[], Some(body))
+            .await
+        {
+            Ok(operation) => self.compute.await_done(&operation).await??,
+            Err(error) if error.kind == Kind::Clash => {}
+            Err(error) => return Err(error),
+        }
+        Ok(DiskId {
+            project: project.to_owned(),
+            place,
+            name,
+        })
+    }
+
+    async fn delete(&self, disk: &DiskId) -> Result<()> {
+        let outcome = match self
+            .compute
+            .call(Method::DELETE, &disk.to_string(), &[], None)
+            .await
+        {
+            Ok(operation) => self.compute.await_done(&operation).await?,
+            Err(error) => Err(error),
+        };
+        outcome.or_else(|error| {
+            if error.kind == Kind::NotFound {
+                Ok(())
+            } else {
+                Err(error)
+            }
+        })
+    }
+
+    async fn list(&self) -> Result<Vec<Disk<InstanceId>>> {
+        let disks = self.disks(self.compute.project().await?, None).await?;
+        let skip = |error| tracing::warn!(%error, "a disk is left out of the listing");
+        Ok(disks
+            .into_iter()
+            .filter_map(|disk| disk.describe().map_err(skip).ok())
+            .collect())
+    }
+
+    async fn disk(&self, disk: &DiskId) -> Result<Option<Disk<InstanceId>>> {
+        self.compute
+            .get(&disk.to_string())
+            .await?
+            .map(model::Disk::describe)
+            .transpose()
+    }
+
+    async fn slot(&self, disk: &DiskId, instance: &InstanceId) -> Result<Slot> {
+        Ok(match self.entry(disk, instance).await? {
+            None => Slot::NoSuchNode,
+            Some(None) => Slot::Empty,
+            Some(Some(entry)) => Slot::Holds(Device {
+                path: format!("{LINK_PREFIX}{}", entry.device_name),
+                read_only: entry.mode == "READ_ONLY",
+            }),
+        })
+    }
+
+    async fn attach(
+        &self,
+        disk: &DiskId,
+        instance: &InstanceId,
+        read_only: bool,
+    ) -> Result<String> {
+        let name = disk.device_name();
+        let body = json!({
+            "source": disk.to_string(),
+            "deviceName": name,
+            "mode": if read_only { "READ_ONLY" } else { "READ_WRITE" },
+            "type": "PERSISTENT",
+        });
+        self.operate(ATTACH, disk, instance, &[], Some(body))
+            .await?;
+        Ok(format!("{LINK_PREFIX}{name}"))
+    }
+
+    async fn detach(&self, disk: &DiskId, instance: &InstanceId) -> Result<Detach> {
+        // The API detaches by device name. A guess could take another disk away, so it is looked up.
+        let Some(Some(entry)) = self.entry(disk, instance).await? else {
+            return Ok(Detach::NothingToDetach);
+        };
+        match self
+            .operate(
+                DETACH,
+                disk,
+                instance,
+                &[("deviceName", &entry.device_name)],
+                None,
+            )
+            .await
+        {
+            Ok(()) => Ok(Detach::Accepted),
+            Err(error)
+                if error.kind == Kind::NotFound
+                    || error.message.contains("No attached disk found") =>
+            {
+                Ok(Detach::NothingToDetach)
+            }
+            Err(error) => Err(error),
+        }
+    }
+
+    /// Until its operation is done, an attach shows only there, and the operation names no disk.
+    async fn await_hidden_attaches(&self, instance: &InstanceId) -> Result<()> {
+        let path = format!(
+            "projects/{}/zones/{}/operations",
+            instance.project, instance.zone
+        );
+        let filter = format!(r#"(operationType = "{ATTACH}") (status != "DONE")"#);
+        let pages = match self
+            .compute
+            .list::<Vec<Operation>>(&path, Some(&filter))
+            .await
+        {
+            Err(error) if error.kind == Kind::NotFound => return Ok(()),
+            pages => pages?,
+        };
+        for operation in pages.iter().flatten() {
+            if ids::path_of(&operation.target_link) == instance.to_string() {
+                // Whether it failed is the business of the call that began it.
+                let _outcome = self.compute.await_done(operation).await?;
+            }
+        }
+        Ok(())
+    }
+
+    async fn observe(&self, disk: &DiskId, instance: &InstanceId, _step: Step) -> Result<()> {
+        // The only steps here are the two ends, after which no earlier operation is of use.
+        for method in [ATTACH, DETACH] {
+            lock(&self.unfinished).remove(&operation_key(method, disk, instance));
+        }
+        Ok(())
+    }
+}
+
+impl Configure for Gce {
+    fn controller(options: &Options) -> Result<Self> {
+        if let Some(project) = options
+            .cloud
+            .project
+            .as_ref()
+            .filter(|project| !ids::is_project(project))
+        {
+            return Err(Kind::Invalid.error(format!("--project={project} is not a project's ID")));
+        }
+        Ok(Self {
+            compute: Compute::new(options.cloud.clone()),
+            default_zone: options.cloud.zone.clone(),
+            unfinished: Mutex::default(),
+        })
+    }
+
+    async fn host(options: &Options) -> Result<Arc<dyn Host>> {
+        let instance = cloud::own_node_id(options).await?.parse()?;
+        Ok(Arc::new(GceHost {
+            instance,
+            root: options.cloud.host_root.clone(),
+        }))
+    }
+}

@@ -1,0 +1,228 @@
+//! Sparse files on loop devices, for nodes that share one kernel and one state folder.
+
+mod kernel;
+mod store;
+
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::time::Duration;
+
+use tokio::sync::Mutex;
+use tonic::async_trait;
+
+use self::kernel::{LoopDevice, Table};
+use self::store::{NodeId, Store, VolumeId};
+use super::{
+    Attachment, Backend, Configure, Detach, Device, Disk, Features, Host, NewDisk, Slot, Step,
+    Wanted, with_partition,
+};
+use crate::error::{Kind, Result};
+use crate::host::blocking;
+use crate::options::Options;
+
+pub struct Loop {
+    store: Arc<Mutex<Store>>,
+    max_volumes_per_node: usize,
+}
+
+impl Loop {
+    /// Runs `work` alone. The lock goes with it, so work that outlives its call still ends before
+    /// the next begins.
+    async fn with_store<T: Send + 'static>(
+        &self,
+        work: impl FnOnce(&Store) -> Result<T> + Send + 'static,
+    ) -> Result<T> {
+        let store = self.store.clone().lock_owned().await;
+        blocking(move || work(&store)).await
+    }
+}
+
+/// The volume's device, and the node that it is for.
+fn attachment(
+    store: &Store,
+    table: &Table,
+    volume: &VolumeId,
+) -> Result<Option<(LoopDevice, NodeId)>> {
+    let device = table.find(&store.image_path(volume), store.image(volume)?.as_ref())?;
+    device
+        .map(|device| Ok((device.clone(), store.owner(volume)?)))
+        .transpose()
+}
+
+/// The volume's device, if it is for `node`.
+fn device_on(store: &Store, volume: &VolumeId, node: &NodeId) -> Result<Option<LoopDevice>> {
+    match attachment(store, &Table::read()?, volume)? {
+        Some((device, owner)) if owner == *node => Ok(Some(device)),
+        Some((device, owner)) if owner == NodeId::unknown() => Err(Kind::Refused.error(format!(
+            "volume {volume} is on {}, for no known node",
+            device.path
+        ))),
+        _ => Ok(None),
+    }
+}
+
+fn disk(store: &Store, table: &Table, volume: &VolumeId) -> Result<Option<Disk<NodeId>>> {
+    let attachment = attachment(store, table, volume)?.map(|(device, node)| Attachment {
+        node,
+        step: if device.leaving {
+            Step::Detaching
+        } else {
+            Step::Attached
+        },
+        device_path: Some(device.path),
+    });
+    Ok(store.image(volume)?.map(|image| Disk {
+        id: volume.to_string(),
+        bytes: image.len(),
+        zones: Vec::new(),
+        unavailable: None,
+        attachments: attachment.into_iter().collect(),
+    }))
+}
+
+fn disks(store: &Store, table: &Table) -> Result<Vec<Disk<NodeId>>> {
+    let readable = |volume: &VolumeId| {
+        let skip = |error| tracing::warn!(%volume, %error, "left out of the listing");
+        disk(store, table, volume).map_err(skip).ok()?
+    };
+    Ok(store.volumes()?.iter().filter_map(readable).collect())
+}
+
+#[async_trait]
+impl Backend for Loop {
+    type Volume = VolumeId;
+    type Node = NodeId;
+
+    const FEATURES: Features = Features {
+        size_unit: 1 << 20,
+        parameters: &[],
+        zones: false,
+        read_only: true,
+        many_readers: false,
+        stale_for: Duration::ZERO,
+    };
+
+    async fn resolve(&self, id: &str) -> Result<Option<VolumeId>> {
+        id.parse().map(Some)
+    }
+
+    async fn connect(&self) -> Result<()> {
+        Ok(())
+    }
+
+    async fn create(&self, new: &NewDisk) -> Result<VolumeId> {
+        let (volume, bytes) = (VolumeId::for_name(&new.name), new.bytes);
+        self.with_store(move |store| store.create(&volume, bytes).map(|()| volume))
+            .await
+    }
+
+    async fn delete(&self, volume: &VolumeId) -> Result<()> {
+        let volume = volume.clone();
+        self.with_store(move |store| store.delete(&volume)).await
+    }
+
+    async fn list(&self) -> Result<Vec<Disk<NodeId>>> {
+        self.with_store(|store| disks(store, &Table::read()?)).await
+    }
+
+    async fn disk(&self, volume: &VolumeId) -> Result<Option<Disk<NodeId>>> {
+        let volume = volume.clone();
+        self.with_store(move |store| disk(store, &Table::read()?, &volume))
+            .await
+    }
+
+    async fn slot(&self, volume: &VolumeId, node: &NodeId) -> Result<Slot> {
+        let (volume, node) = (volume.clone(), node.clone());
+        self.with_store(move |store| {
+            Ok(match device_on(store, &volume, &node)? {
+                Some(LoopDevice {
+                    path, read_only, ..
+                }) => Slot::Holds(Device { path, read_only }),
+                None if store.is_registered(&node)? => Slot::Empty,
+                None => Slot::NoSuchNode,
+            })
+        })
+        .await
+    }
+
+    async fn attach(&self, volume: &VolumeId, node: &NodeId, read_only: bool) -> Result<String> {
+        let (volume, node, limit) = (volume.clone(), node.clone(), self.max_volumes_per_node);
+        self.with_store(move |store| {
+            let table = Table::read()?;
+            if let Some((_, owner)) = attachment(store, &table, &volume)? {
+                return Err(
+                    Kind::InUse.error(format!("volume {volume} is attached to node {owner}"))
+                );
+            }
+            if store.image(&volume)?.is_none() || !store.is_registered(&node)? {
+                return Err(
+                    Kind::NotFound.error(format!("volume {volume} or node {node} does not exist"))
+                );
+            }
+            let attachments = disks(store, &table)?
+                .into_iter()
+                .flat_map(|disk| disk.attachments);
+            if attachments.filter(|each| each.node == node).count() >= limit {
+                return Err(
+                    Kind::Full.error(format!("node {node} holds its limit of {limit} volumes"))
+                );
+            }
+            // In this order, a crash leaves a record with no device, which means nothing.
+            store.set_owner(&volume, &node)?;
+            kernel::attach(&store.image_path(&volume), read_only)
+        })
+        .await
+    }
+
+    async fn detach(&self, volume: &VolumeId, node: &NodeId) -> Result<Detach> {
+        let (volume, node) = (volume.clone(), node.clone());
+        self.with_store(move |store| match device_on(store, &volume, &node)? {
+            // It may go at any moment, and its number pass to another volume.
+            Some(device) if device.leaving => Ok(Detach::Accepted),
+            Some(device) => kernel::detach(&device).map(|()| Detach::Accepted),
+            None => Ok(Detach::NothingToDetach),
+        })
+        .await
+    }
+}
+
+impl Configure for Loop {
+    fn controller(options: &Options) -> Result<Self> {
+        Ok(Self {
+            store: Arc::new(Mutex::new(Store::open(&options.state_dir)?)),
+            max_volumes_per_node: options.max_volumes_per_node().into(),
+        })
+    }
+
+    async fn host(options: &Options) -> Result<Arc<dyn Host>> {
+        let node = options.node_id.as_ref().or(options.node_name.as_ref());
+        let node = node.ok_or_else(super::no_node_id)?.parse()?;
+        let store = Store::open(&options.state_dir)?;
+        store.register(&node)?;
+        Ok(Arc::new(LoopHost { store, node }))
+    }
+}
+
+struct LoopHost {
+    store: Store,
+    node: NodeId,
+}
+
+impl Host for LoopHost {
+    fn node_id(&self) -> String {
+        self.node.to_string()
+    }
+
+    fn zone(&self) -> Option<String> {
+        None
+    }
+
+    /// Asks the kernel. The path that Publish returned may be another volume's after a reboot.
+    fn find(&self, wanted: &Wanted) -> Result<Option<PathBuf>> {
+        let volume = wanted.volume_id.parse()?;
+        let device = device_on(&self.store, &volume, &self.node)?;
+        let path =
+            device.map(|device| PathBuf::from(with_partition(&device.path, wanted.partition)));
+        Ok(path.filter(|path| path.exists()))
+    }
+}

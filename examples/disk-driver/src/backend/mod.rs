@@ -1,0 +1,196 @@
+//! What a kind of disk must provide: [`Backend`] for the controller and [`Host`] for the node.
+
+#[cfg(feature = "cloud")]
+mod cloud;
+#[cfg(feature = "ebs")]
+pub mod ebs;
+#[cfg(feature = "gce")]
+pub mod gce;
+pub mod loopback;
+
+use std::collections::BTreeMap;
+use std::fmt::Display;
+use std::num::NonZeroU32;
+use std::path::PathBuf;
+use std::str::FromStr;
+use std::sync::Arc;
+use std::time::Duration;
+
+use jiff::Timestamp;
+use sha2::{Digest, Sha256};
+use tonic::async_trait;
+
+use crate::error::{Error, Kind, Result};
+use crate::options::Options;
+
+/// The controller's half.
+///
+/// A method makes its request once. Retrying, waiting and verifying are the caller's work.
+/// Its future is dropped at the deadline, which must leave a state that the next call can read.
+#[async_trait]
+pub trait Backend: Send + Sync + 'static {
+    /// Displays in one spelling only, which serves as the key of its lock.
+    type Volume: Display + Send + Sync;
+    /// Text that is no ID of this back end parses as `NotFound`.
+    type Node: Display + FromStr<Err = Error> + PartialEq + Send + Sync;
+
+    const FEATURES: Features;
+
+    /// Reads a volume ID in any spelling. Text that is no ID of this back end is `NotFound`.
+    /// `None` is for a partial ID, when a search for the rest found no disk.
+    async fn resolve(&self, id: &str) -> Result<Option<Self::Volume>>;
+
+    /// Makes the client, if an earlier try failed.
+    async fn connect(&self) -> Result<()>;
+
+    /// Makes the disk, unless one of that name exists. The caller checks that it fits.
+    async fn create(&self, new: &NewDisk) -> Result<Self::Volume>;
+
+    /// A disk that is gone already is no error.
+    async fn delete(&self, volume: &Self::Volume) -> Result<()>;
+
+    /// Every disk, from bulk queries.
+    async fn list(&self) -> Result<Vec<Disk<Self::Node>>>;
+
+    /// The disk's account of where it is attached.
+    async fn disk(&self, volume: &Self::Volume) -> Result<Option<Disk<Self::Node>>>;
+
+    /// The machine's account of whether it has the disk.
+    async fn slot(&self, volume: &Self::Volume, node: &Self::Node) -> Result<Slot>;
+
+    /// Asks for the attach, and returns the device path that it will have.
+    async fn attach(
+        &self,
+        volume: &Self::Volume,
+        node: &Self::Node,
+        read_only: bool,
+    ) -> Result<String>;
+
+    async fn detach(&self, volume: &Self::Volume, node: &Self::Node) -> Result<Detach>;
+
+    /// Waits for attaches to `node` that were accepted but show in neither account.
+    async fn await_hidden_attaches(&self, _node: &Self::Node) -> Result<()> {
+        Ok(())
+    }
+
+    /// Hears each step that Publish or Unpublish sees. An error ends the call.
+    async fn observe(&self, _volume: &Self::Volume, _node: &Self::Node, _step: Step) -> Result<()> {
+        Ok(())
+    }
+}
+
+/// Makes the two halves from the flags. Neither may need the cloud to be reachable.
+pub trait Configure: Backend + Sized {
+    fn controller(options: &Options) -> Result<Self>;
+
+    async fn host(options: &Options) -> Result<Arc<dyn Host>>;
+}
+
+/// The node's half. It needs no cloud credentials.
+pub trait Host: Send + Sync {
+    fn node_id(&self) -> String;
+
+    fn zone(&self) -> Option<String>;
+
+    /// The path of the volume's device on this machine, if it is there now. May block.
+    fn find(&self, wanted: &Wanted) -> Result<Option<PathBuf>>;
+}
+
+/// The device that a node looks for. Both strings are the caller's, unchecked.
+#[derive(Clone, Debug)]
+pub struct Wanted {
+    pub volume_id: String,
+    /// What Publish returned.
+    #[cfg_attr(not(feature = "cloud"), expect(dead_code))]
+    pub device_path: Option<String>,
+    pub partition: Option<NonZeroU32>,
+}
+
+pub struct Features {
+    /// Sizes are multiples of this many bytes.
+    pub size_unit: u64,
+    /// The keys that a StorageClass may set.
+    pub parameters: &'static [&'static str],
+    pub zones: bool,
+    /// A disk can be attached read-only.
+    pub read_only: bool,
+    /// A read-only disk can be on several nodes.
+    pub many_readers: bool,
+    /// For how long after a request a read may still show the state before it.
+    pub stale_for: Duration,
+}
+
+#[cfg_attr(not(feature = "cloud"), expect(dead_code))]
+pub struct NewDisk {
+    pub name: String,
+    pub bytes: u64,
+    /// The zones allowed, best first. Empty leaves the choice to the back end.
+    pub zones: Vec<String>,
+    pub parameters: BTreeMap<String, String>,
+}
+
+#[derive(Clone, Debug)]
+pub struct Disk<Node> {
+    pub id: String,
+    pub bytes: u64,
+    pub zones: Vec<String>,
+    /// The cloud's word for its state, while that forbids an attach.
+    pub unavailable: Option<String>,
+    pub attachments: Vec<Attachment<Node>>,
+}
+
+#[derive(Clone, Debug)]
+pub struct Attachment<Node> {
+    pub node: Node,
+    pub step: Step,
+    /// Where the disk's account names one.
+    pub device_path: Option<String>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Step {
+    #[cfg_attr(not(any(feature = "ebs", test)), expect(dead_code))]
+    Attaching {
+        since: Option<Timestamp>,
+    },
+    Attached,
+    Detaching,
+    Detached,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Slot {
+    NoSuchNode,
+    Empty,
+    Holds(Device),
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Device {
+    pub path: String,
+    pub read_only: bool,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Detach {
+    Accepted,
+    NothingToDetach,
+}
+
+/// 32 hex digits that stand for any text where only a plain name is safe.
+fn digest(text: &str) -> String {
+    hex::encode(&Sha256::digest(text)[..16])
+}
+
+/// The kernel's name for a partition: `xvdba1`, but `nvme1n1p1` and `loop0p1`.
+fn with_partition(disk: &str, partition: Option<NonZeroU32>) -> String {
+    match partition {
+        None => disk.to_owned(),
+        Some(number) if disk.ends_with(|c: char| c.is_ascii_digit()) => format!("{disk}p{number}"),
+        Some(number) => format!("{disk}{number}"),
+    }
+}
+
+fn no_node_id() -> Error {
+    Kind::Invalid.error("the node service needs --node-id or --node-name")
+}

@@ -1,0 +1,259 @@
+//! Mounts. The kernel holds all their state, so each step can be repeated after a crash.
+
+use std::fs::{self, OpenOptions};
+use std::io::{self, ErrorKind};
+use std::os::unix::fs::{FileTypeExt, MetadataExt};
+use std::path::{Path, PathBuf};
+use std::process::Command;
+
+use rustix::fs::{AtFlags, CWD, FileType, StatVfsMountFlags, StatxAttributes, StatxFlags};
+use rustix::io::Errno;
+use rustix::mount::{MountFlags, UnmountFlags};
+
+use super::filesystem::{self, FileSystem};
+use super::program;
+use crate::error::{Context, Kind, Result};
+
+/// A mount point.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Mounted {
+    /// The number of the device that it shows, raw or through a file system.
+    device: u64,
+    pub raw: bool,
+    read_only: bool,
+}
+
+pub fn inspect(path: &Path) -> Result<Option<Mounted>> {
+    let step = || format!("inspect {}", path.display());
+    let stat = match rustix::fs::statx(CWD, path, AtFlags::SYMLINK_NOFOLLOW, StatxFlags::TYPE) {
+        Err(Errno::NOENT | Errno::NOTDIR) => return Ok(None),
+        stat => stat.or_fail(Kind::Internal, step())?,
+    };
+    let kind = FileType::from_raw_mode(stat.stx_mode.into());
+    if kind == FileType::Symlink {
+        return Err(Kind::Invalid.error(format!("{} is a symbolic link", path.display())));
+    }
+    if !stat
+        .stx_attributes_mask
+        .contains(StatxAttributes::MOUNT_ROOT)
+    {
+        return Err(Kind::Internal.error("cannot recognise mount points before Linux 5.8"));
+    }
+    if !stat.stx_attributes.contains(StatxAttributes::MOUNT_ROOT) {
+        return Ok(None);
+    }
+    let raw = kind == FileType::BlockDevice;
+    let device = match raw {
+        true => rustix::fs::makedev(stat.stx_rdev_major, stat.stx_rdev_minor),
+        false => rustix::fs::makedev(stat.stx_dev_major, stat.stx_dev_minor),
+    };
+    let flags = rustix::fs::statvfs(path)
+        .or_fail(Kind::Internal, step())?
+        .f_flag;
+    Ok(Some(Mounted {
+        device,
+        raw,
+        read_only: flags.contains(StatVfsMountFlags::RDONLY),
+    }))
+}
+
+/// Mounts the file system of `device` on `path`, once. A blank device is formatted first.
+pub fn stage(
+    device: &Path,
+    path: &Path,
+    wanted: Option<FileSystem>,
+    options: &[String],
+    read_only: bool,
+) -> Result<()> {
+    let mounted = Mounted {
+        device: device_number(device)?,
+        raw: false,
+        read_only,
+    };
+    if is_mounted_as(path, mounted)? {
+        // Formats nothing, and fails if another file system is wanted.
+        return filesystem::ensure(device, wanted, true)
+            .map(drop)
+            .map_err(|error| match error.kind {
+                Kind::Refused => Kind::Clash.error(error),
+                _ => error,
+            });
+    }
+    let file_system = filesystem::ensure(device, wanted, read_only)?;
+    let mode = if read_only { "ro" } else { "rw" };
+    let list = [options, &[mode.to_owned()]].concat().join(",");
+    with_mount_point(path, mounted, || {
+        let mut mount = Command::new("mount");
+        // Without --read-write, mount falls back on read-only in silence.
+        mount.arg(if read_only {
+            "--read-only"
+        } else {
+            "--read-write"
+        });
+        mount.args([
+            "--internal-only",
+            "--types",
+            file_system.name(),
+            "--options",
+            &list,
+        ]);
+        mount.arg("--source").arg(device).arg("--target").arg(path);
+        program::run(&mut mount).map(drop).map_err(|mut error| {
+            for option in options.iter().filter(|option| option.contains('=')) {
+                error.message = error.message.replace(option, "<option>");
+            }
+            error
+        })
+    })
+}
+
+/// Shows the file system that is staged from `device` at `target` too.
+pub fn publish_staged(device: &Path, staged: &Path, target: &Path, read_only: bool) -> Result<()> {
+    let device = device_number(device)?;
+    match inspect(staged)? {
+        Some(source) if source.device == device && !source.raw => bind(
+            staged,
+            target,
+            Mounted {
+                read_only: read_only || source.read_only,
+                ..source
+            },
+        ),
+        _ => Err(Kind::Refused.error(format!("the volume is not staged at {}", staged.display()))),
+    }
+}
+
+pub fn publish_raw(device: &Path, target: &Path, read_only: bool) -> Result<()> {
+    bind(
+        device,
+        target,
+        Mounted {
+            device: device_number(device)?,
+            raw: true,
+            read_only,
+        },
+    )
+}
+
+fn bind(source: &Path, target: &Path, mounted: Mounted) -> Result<()> {
+    let draft = draft_of(target);
+    unmount_and_remove(&draft)?;
+    if is_mounted_as(target, mounted)? {
+        return Ok(());
+    }
+    let bind_to = |source: &Path, target: &Path| {
+        rustix::mount::mount_bind(source, target)
+            .or_fail(Kind::Internal, format_args!("bind {}", target.display()))
+    };
+    if !mounted.read_only {
+        return with_mount_point(target, mounted, || bind_to(source, target));
+    }
+    // A bind mount turns read-only in a second step, which a crash could cut off and which does not
+    // propagate out of our container. A bind of a read-only mount is read-only from the start.
+    let result = with_mount_point(&draft, mounted, || {
+        bind_to(source, &draft)?;
+        make_read_only(&draft).or_fail(Kind::Internal, "make the mount read-only")
+    })
+    .and_then(|()| with_mount_point(target, mounted, || bind_to(&draft, target)));
+    result.and(unmount_and_remove(&draft))
+}
+
+fn make_read_only(path: &Path) -> rustix::io::Result<()> {
+    // A remount clears these unless they are given again. statvfs reports them with the same bits.
+    let kept = MountFlags::NOSUID | MountFlags::NODEV | MountFlags::NOEXEC;
+    let current = MountFlags::from_bits_truncate(rustix::fs::statvfs(path)?.f_flag.bits() as _);
+    rustix::mount::mount_remount(
+        path,
+        MountFlags::BIND | MountFlags::RDONLY | (current & kept),
+        "",
+    )
+}
+
+pub fn unpublish(target: &Path) -> Result<()> {
+    unmount_and_remove(&draft_of(target))?;
+    unmount_and_remove(target)
+}
+
+fn draft_of(target: &Path) -> PathBuf {
+    target.with_added_extension("draft")
+}
+
+/// Removes only an empty file or folder, so data is never deleted.
+pub fn unmount_and_remove(path: &Path) -> Result<()> {
+    // No look first: a file system that has shut down fails every look, and must still go.
+    loop {
+        match rustix::mount::unmount(path, UnmountFlags::NOFOLLOW) {
+            Ok(()) => {}
+            Err(Errno::NOENT | Errno::NOTDIR) => return Ok(()),
+            Err(Errno::INVAL) => break,
+            Err(error) => {
+                return Err(error)
+                    .or_fail(Kind::Internal, format_args!("unmount {}", path.display()));
+            }
+        }
+    }
+    let removed =
+        fs::symlink_metadata(path).and_then(|file| match file.is_file() && file.len() == 0 {
+            true => fs::remove_file(path),
+            false => fs::remove_dir(path),
+        });
+    removed.or_fail(Kind::Internal, format_args!("remove {}", path.display()))
+}
+
+/// Makes the mount point, mounts and checks the result. On failure nothing is left behind.
+fn with_mount_point(
+    path: &Path,
+    expected: Mounted,
+    mount: impl FnOnce() -> Result<()>,
+) -> Result<()> {
+    create(path, expected.raw)
+        .or_fail(Kind::Internal, format_args!("create {}", path.display()))?;
+    let result = mount().and_then(|()| match is_mounted_as(path, expected)? {
+        true => Ok(()),
+        false => Err(Kind::Internal.error(format!("nothing is mounted on {}", path.display()))),
+    });
+    if result.is_err()
+        && let Err(error) = unmount_and_remove(path)
+    {
+        tracing::warn!(
+            error = error.message,
+            "cannot clean up after a failed mount"
+        );
+    }
+    result
+}
+
+fn create(path: &Path, file: bool) -> io::Result<()> {
+    if !file {
+        return fs::create_dir_all(path);
+    }
+    path.parent().map(fs::create_dir_all).transpose()?;
+    match OpenOptions::new().write(true).create_new(true).open(path) {
+        Err(error) if error.kind() != ErrorKind::AlreadyExists => Err(error),
+        _ => Ok(()),
+    }
+}
+
+/// Fails if `path` holds any other mount.
+fn is_mounted_as(path: &Path, expected: Mounted) -> Result<bool> {
+    let clash =
+        |what| Err(Kind::Clash.error(format!("{} is already mounted {what}", path.display())));
+    match inspect(path)? {
+        None => Ok(false),
+        Some(found) if found == expected => Ok(true),
+        Some(found) if (found.device, found.raw) != (expected.device, expected.raw) => {
+            clash("from something else")
+        }
+        Some(found) if found.read_only => clash("read-only"),
+        Some(_) => clash("read-write"),
+    }
+}
+
+fn device_number(device: &Path) -> Result<u64> {
+    let file = fs::metadata(device)
+        .or_fail(Kind::Internal, format_args!("inspect {}", device.display()))?;
+    if !file.file_type().is_block_device() {
+        return Err(Kind::Refused.error(format!("{} is not a block device", device.display())));
+    }
+    Ok(file.rdev())
+}

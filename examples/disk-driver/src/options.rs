@@ -1,0 +1,113 @@
+//! The flags.
+
+use std::path::PathBuf;
+use std::time::Duration;
+
+use clap::{Parser, ValueEnum};
+
+#[derive(Debug, Parser)]
+#[command(version, about)]
+pub struct Options {
+    /// Where the disks come from
+    #[arg(long)]
+    pub backend: BackendName,
+    /// The socket to serve
+    #[arg(long, env = "CSI_ENDPOINT", default_value = "unix:///csi/csi.sock")]
+    pub endpoint: String,
+    /// The driver's name
+    #[arg(long, default_value = "disk.csi.example.com", value_parser = driver_name)]
+    pub name: String,
+    /// The services to run besides Identity
+    #[arg(long, default_value = "all")]
+    pub mode: Mode,
+    /// This machine. The node service needs it or --node-name
+    #[arg(long, conflicts_with = "node_name")]
+    pub node_id: Option<String>,
+    /// This machine's Kubernetes Node. On a cloud, the ID is read from its spec.providerID
+    #[arg(long)]
+    pub node_name: Option<String>,
+    /// How many volumes a node can hold [default: loop 64, ebs 25, gce 15]
+    #[arg(long, value_parser = clap::value_parser!(u16).range(1..))]
+    max_volumes_per_node: Option<u16>,
+    /// How long Stage waits for the device
+    #[arg(long, default_value = "30s", value_parser = duration)]
+    pub device_timeout: Duration,
+    /// loop: the folder of the disk images
+    #[arg(long, default_value = "/var/lib/disk-driver")]
+    pub state_dir: PathBuf,
+
+    #[cfg(feature = "cloud")]
+    #[command(flatten)]
+    pub cloud: CloudOptions,
+}
+
+#[cfg(feature = "cloud")]
+#[derive(Clone, Debug, clap::Args)]
+#[command(next_help_heading = "Clouds")]
+pub struct CloudOptions {
+    /// The zone of a new volume whose request names none
+    #[arg(long)]
+    pub zone: Option<String>,
+    /// The URL of the cloud's API, in place of the usual one
+    #[arg(long)]
+    pub cloud_endpoint: Option<reqwest::Url>,
+    /// For --node-name and the taint [default: the pod's account]
+    #[arg(long)]
+    pub kubeconfig: Option<PathBuf>,
+    /// The folder that holds the machine's dev and sys
+    #[arg(long, default_value = "/")]
+    pub host_root: PathBuf,
+    /// ebs: how long a volume may stay "attaching" before its node is tainted
+    #[cfg(feature = "ebs")]
+    #[arg(long, default_value = "10m", value_parser = duration)]
+    pub stuck_after: Duration,
+    /// gce: the project of new, listed and migrated disks [default: that of the credentials]
+    #[cfg(feature = "gce")]
+    #[arg(long)]
+    pub project: Option<String>,
+    /// gce: a file with an OAuth token, used in place of the credential chain
+    #[cfg(feature = "gce")]
+    #[arg(long, requires = "project")]
+    pub access_token_file: Option<PathBuf>,
+}
+
+#[derive(Clone, Copy, Debug, ValueEnum)]
+pub enum BackendName {
+    Loop,
+    Ebs,
+    Gce,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
+pub enum Mode {
+    All,
+    Controller,
+    Node,
+}
+
+impl Options {
+    pub fn max_volumes_per_node(&self) -> u16 {
+        // The clouds' defaults suit their smallest machines, less the boot disk and network cards.
+        self.max_volumes_per_node.unwrap_or(match self.backend {
+            BackendName::Loop => 64,
+            BackendName::Ebs => 25,
+            BackendName::Gce => 15,
+        })
+    }
+}
+
+fn duration(text: &str) -> anyhow::Result<Duration> {
+    Ok(text.parse::<jiff::SignedDuration>()?.try_into()?)
+}
+
+fn driver_name(name: &str) -> anyhow::Result<String> {
+    let edge = |c: char| c.is_ascii_alphanumeric();
+    anyhow::ensure!(
+        name.len() <= 63
+            && name.starts_with(edge)
+            && name.ends_with(edge)
+            && name.chars().all(|c| edge(c) || c == '-' || c == '.'),
+        "use up to 63 letters, digits, '-' and '.', with a letter or digit at each end"
+    );
+    Ok(name.to_owned())
+}

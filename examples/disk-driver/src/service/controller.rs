@@ -1,0 +1,232 @@
+//! The Controller service: checks each request, holds its volume, and hands the work on.
+
+use std::sync::Arc;
+
+use csi_proto::controller_service_capability::{self, rpc};
+use csi_proto::validate_volume_capabilities_response::Confirmed;
+use csi_proto::*;
+use tonic::{Request, Response, Status};
+
+use super::capability::{Capability, as_invalid};
+use super::listing::{self, Listing};
+use super::provision::{self, Order};
+use super::{DEVICE_PATH, READ_ONLY, required};
+use crate::attach::{Access, Attacher, Job};
+use crate::backend::{Backend, Host};
+use crate::deadline::Deadline;
+use crate::error::{Error, Kind, Result};
+use crate::locks::VolumeLocks;
+
+type Reply<T> = Result<Response<T>, Status>;
+
+pub struct Controller<B: Backend> {
+    backend: Arc<B>,
+    attacher: Arc<Attacher<B>>,
+    listing: Listing<B>,
+    locks: VolumeLocks,
+}
+
+impl<B: Backend> Controller<B> {
+    pub fn new(backend: Arc<B>, host: Option<Arc<dyn Host>>) -> Self {
+        Self {
+            attacher: Arc::new(Attacher::new(backend.clone(), host)),
+            backend,
+            listing: Listing::new(),
+            locks: VolumeLocks::default(),
+        }
+    }
+
+    async fn resolve(&self, id: &str, deadline: Deadline) -> Result<Option<B::Volume>> {
+        required("volume_id", id)?;
+        deadline.retry(|| self.backend.resolve(id)).await
+    }
+}
+
+fn no_such_volume(id: &str) -> Error {
+    Kind::NotFound.error(format!("volume {id} does not exist"))
+}
+
+#[tonic::async_trait]
+impl<B: Backend> controller_server::Controller for Controller<B> {
+    async fn controller_publish_volume(
+        &self,
+        request: Request<ControllerPublishVolumeRequest>,
+    ) -> Reply<ControllerPublishVolumeResponse> {
+        let (deadline, request) = (Deadline::of(&request), request.into_inner());
+        required("node_id", &request.node_id)?;
+        let capability = Capability::parse_for(&B::FEATURES, request.volume_capability.as_ref())
+            .map_err(as_invalid)?;
+        let read_only = request.readonly || capability.read_only;
+        let access = if capability.many_nodes {
+            Access::Shared
+        } else if read_only && B::FEATURES.read_only {
+            Access::ReadOnly
+        } else {
+            Access::ReadWrite
+        };
+        let volume = self.resolve(&request.volume_id, deadline).await?;
+        let volume = volume.ok_or_else(|| no_such_volume(&request.volume_id))?;
+        let node = request.node_id.parse()?;
+
+        let (attacher, key) = (self.attacher.clone(), volume.to_string());
+        let work = async move {
+            attacher
+                .publish(
+                    &Job {
+                        volume: &volume,
+                        node: &node,
+                        deadline,
+                    },
+                    access,
+                )
+                .await
+        };
+        let device = self.locks.run("publish", key, work).await?;
+        let mut publish_context = vec![(DEVICE_PATH.to_owned(), device.path)];
+        publish_context.extend(read_only.then(|| (READ_ONLY.to_owned(), "true".to_owned())));
+        Ok(Response::new(ControllerPublishVolumeResponse {
+            publish_context: publish_context.into_iter().collect(),
+        }))
+    }
+
+    /// An ID that this back end cannot read is NOT_FOUND and not OK: nothing shows it detached.
+    async fn controller_unpublish_volume(
+        &self,
+        request: Request<ControllerUnpublishVolumeRequest>,
+    ) -> Reply<ControllerUnpublishVolumeResponse> {
+        let (deadline, request) = (Deadline::of(&request), request.into_inner());
+        let Some(volume) = self.resolve(&request.volume_id, deadline).await? else {
+            return Ok(Response::new(Default::default()));
+        };
+        let node = (!request.node_id.is_empty())
+            .then(|| request.node_id.parse())
+            .transpose()?;
+
+        let (backend, attacher, key) = (
+            self.backend.clone(),
+            self.attacher.clone(),
+            volume.to_string(),
+        );
+        let work = async move {
+            let nodes = match node {
+                Some(node) => vec![node],
+                None => {
+                    let disk = deadline.retry(|| backend.disk(&volume)).await?;
+                    disk.into_iter()
+                        .flat_map(|disk| disk.attachments)
+                        .map(|each| each.node)
+                        .collect()
+                }
+            };
+            for node in &nodes {
+                attacher
+                    .unpublish(&Job {
+                        volume: &volume,
+                        node,
+                        deadline,
+                    })
+                    .await?;
+            }
+            Ok(())
+        };
+        self.locks.run("unpublish", key, work).await?;
+        Ok(Response::new(Default::default()))
+    }
+
+    async fn create_volume(
+        &self,
+        request: Request<CreateVolumeRequest>,
+    ) -> Reply<CreateVolumeResponse> {
+        let deadline = Deadline::of(&request);
+        let order = Order::parse(&B::FEATURES, request.into_inner())?;
+        let (backend, key) = (self.backend.clone(), format!("the name {}", order.new.name));
+        let work = async move { provision::create(&*backend, &order, deadline).await };
+        let disk = self.locks.run("create", key, work).await?;
+        Ok(Response::new(CreateVolumeResponse {
+            volume: Some(listing::volume(&disk)),
+        }))
+    }
+
+    async fn delete_volume(
+        &self,
+        request: Request<DeleteVolumeRequest>,
+    ) -> Reply<DeleteVolumeResponse> {
+        let deadline = Deadline::of(&request);
+        let volume = match self.resolve(&request.get_ref().volume_id, deadline).await {
+            Ok(Some(volume)) => volume,
+            Err(error) if error.kind != Kind::NotFound => return Err(error.into()),
+            Ok(None) | Err(_) => return Ok(Response::new(Default::default())),
+        };
+        let (backend, key) = (self.backend.clone(), volume.to_string());
+        let work = async move { provision::delete(&*backend, &volume, deadline).await };
+        self.locks.run("delete", key, work).await?;
+        Ok(Response::new(Default::default()))
+    }
+
+    async fn validate_volume_capabilities(
+        &self,
+        request: Request<ValidateVolumeCapabilitiesRequest>,
+    ) -> Reply<ValidateVolumeCapabilitiesResponse> {
+        let (deadline, request) = (Deadline::of(&request), request.into_inner());
+        if request.volume_capabilities.is_empty() {
+            return Err(Status::invalid_argument("volume_capabilities is missing"));
+        }
+        let missing = || no_such_volume(&request.volume_id);
+        let volume = self
+            .resolve(&request.volume_id, deadline)
+            .await?
+            .ok_or_else(missing)?;
+        deadline
+            .retry(|| self.backend.disk(&volume))
+            .await?
+            .ok_or_else(missing)?;
+
+        let mut reply = ValidateVolumeCapabilitiesResponse::default();
+        let check = |capability| Capability::parse_for(&B::FEATURES, Some(capability)).map(drop);
+        match request.volume_capabilities.iter().try_for_each(check) {
+            Ok(()) => {
+                reply.confirmed = Some(Confirmed {
+                    volume_capabilities: request.volume_capabilities,
+                    volume_context: request.volume_context,
+                    ..Default::default()
+                });
+            }
+            Err(error) if error.kind == Kind::Refused => reply.message = error.message,
+            Err(error) => return Err(error.into()),
+        }
+        Ok(Response::new(reply))
+    }
+
+    async fn list_volumes(
+        &self,
+        request: Request<ListVolumesRequest>,
+    ) -> Reply<ListVolumesResponse> {
+        let page = self
+            .listing
+            .page(&self.backend, request.get_ref(), Deadline::of(&request));
+        Ok(Response::new(page.await?))
+    }
+
+    async fn controller_get_capabilities(
+        &self,
+        _: Request<ControllerGetCapabilitiesRequest>,
+    ) -> Reply<ControllerGetCapabilitiesResponse> {
+        let mut calls = vec![
+            rpc::Type::CreateDeleteVolume,
+            rpc::Type::PublishUnpublishVolume,
+            rpc::Type::ListVolumes,
+            rpc::Type::ListVolumesPublishedNodes,
+        ];
+        calls.extend(B::FEATURES.read_only.then_some(rpc::Type::PublishReadonly));
+        let capabilities = calls.into_iter().map(|call| ControllerServiceCapability {
+            r#type: Some(controller_service_capability::Type::Rpc(
+                controller_service_capability::Rpc {
+                    r#type: call.into(),
+                },
+            )),
+        });
+        Ok(Response::new(ControllerGetCapabilitiesResponse {
+            capabilities: capabilities.collect(),
+        }))
+    }
+}

@@ -1,0 +1,270 @@
+//! The Node service: waits for the device, then formats, mounts and unmounts it.
+
+use std::collections::BTreeMap;
+use std::io::{Seek, SeekFrom};
+use std::num::NonZeroU32;
+use std::path::{Component, Path, PathBuf};
+use std::sync::Arc;
+use std::time::Duration;
+
+use csi_proto::node_service_capability::{self, rpc};
+use csi_proto::volume_usage::Unit;
+use csi_proto::*;
+use tonic::{Request, Response, Status};
+
+use super::capability::{Capability, Form};
+use super::{DEVICE_PATH, READ_ONLY, required, topology};
+use crate::backend::{Host, Wanted};
+use crate::deadline::{Check, Deadline};
+use crate::error::{Context, Kind, Result};
+use crate::host::{self, blocking, mounts};
+use crate::locks::VolumeLocks;
+use crate::options::Options;
+
+type Reply<T> = Result<Response<T>, Status>;
+type Map = BTreeMap<String, String>;
+
+pub struct Node {
+    host: Arc<dyn Host>,
+    device_timeout: Duration,
+    max_volumes: u16,
+    locks: VolumeLocks,
+}
+
+impl Node {
+    pub fn new(host: Arc<dyn Host>, options: &Options) -> Self {
+        Self {
+            host,
+            device_timeout: options.device_timeout,
+            max_volumes: options.max_volumes_per_node(),
+            locks: VolumeLocks::default(),
+        }
+    }
+
+    /// Holds the volume, waits for its device, and runs `work` on that to the end.
+    async fn with_device(
+        &self,
+        operation: &'static str,
+        wanted: Wanted,
+        deadline: Deadline,
+        work: impl FnOnce(&Path) -> Result<()> + Send + 'static,
+    ) -> Result<()> {
+        let (host, key) = (self.host.clone(), wanted.volume_id.clone());
+        let deadline = deadline.at_most(self.device_timeout);
+        let work = async move {
+            let check = || async {
+                let partition = wanted
+                    .partition
+                    .map(|number| format!("partition {number} of "))
+                    .unwrap_or_default();
+                let absent = || {
+                    Check::Pending(format!(
+                        "{partition}volume {} has no device here",
+                        wanted.volume_id
+                    ))
+                };
+                Ok(host::find(&host, &wanted)
+                    .await?
+                    .map_or_else(absent, Check::Done))
+            };
+            let device = deadline.poll(check).await?;
+            blocking(move || work(&device)).await
+        };
+        self.locks.run(operation, key, work).await
+    }
+}
+
+#[tonic::async_trait]
+impl node_server::Node for Node {
+    async fn node_stage_volume(
+        &self,
+        request: Request<NodeStageVolumeRequest>,
+    ) -> Reply<NodeStageVolumeResponse> {
+        let (deadline, request) = (Deadline::of(&request), request.into_inner());
+        let wanted = wanted(
+            &request.volume_id,
+            &request.publish_context,
+            &request.volume_context,
+        )?;
+        let path = mount_path("staging_target_path", &request.staging_target_path)?;
+        let capability = Capability::parse(request.volume_capability.as_ref())?;
+        let read_only = is_read_only(&capability, &request.publish_context);
+        let stage = move |device: &Path| match capability.form {
+            Form::Block => Ok(()),
+            Form::Mount {
+                file_system,
+                options,
+            } => mounts::stage(device, &path, file_system, &options, read_only),
+        };
+        self.with_device("stage", wanted, deadline, stage).await?;
+        Ok(Response::new(NodeStageVolumeResponse {}))
+    }
+
+    async fn node_unstage_volume(
+        &self,
+        request: Request<NodeUnstageVolumeRequest>,
+    ) -> Reply<NodeUnstageVolumeResponse> {
+        let request = request.into_inner();
+        required("volume_id", &request.volume_id)?;
+        let path = mount_path("staging_target_path", &request.staging_target_path)?;
+        let work = blocking(move || mounts::unmount_and_remove(&path));
+        self.locks.run("unstage", request.volume_id, work).await?;
+        Ok(Response::new(NodeUnstageVolumeResponse {}))
+    }
+
+    async fn node_publish_volume(
+        &self,
+        request: Request<NodePublishVolumeRequest>,
+    ) -> Reply<NodePublishVolumeResponse> {
+        let (deadline, request) = (Deadline::of(&request), request.into_inner());
+        let wanted = wanted(
+            &request.volume_id,
+            &request.publish_context,
+            &request.volume_context,
+        )?;
+        let target = mount_path("target_path", &request.target_path)?;
+        let capability = Capability::parse(request.volume_capability.as_ref())?;
+        let staged = mount_path("staging_target_path", &request.staging_target_path)?;
+        let read_only = request.readonly || is_read_only(&capability, &request.publish_context);
+        let publish = move |device: &Path| match capability.form {
+            Form::Block => mounts::publish_raw(device, &target, read_only),
+            Form::Mount { .. } => mounts::publish_staged(device, &staged, &target, read_only),
+        };
+        self.with_device("node publish", wanted, deadline, publish)
+            .await?;
+        Ok(Response::new(NodePublishVolumeResponse {}))
+    }
+
+    async fn node_unpublish_volume(
+        &self,
+        request: Request<NodeUnpublishVolumeRequest>,
+    ) -> Reply<NodeUnpublishVolumeResponse> {
+        let request = request.into_inner();
+        required("volume_id", &request.volume_id)?;
+        let target = mount_path("target_path", &request.target_path)?;
+        let work = blocking(move || mounts::unpublish(&target));
+        self.locks
+            .run("node unpublish", request.volume_id, work)
+            .await?;
+        Ok(Response::new(NodeUnpublishVolumeResponse {}))
+    }
+
+    async fn node_get_volume_stats(
+        &self,
+        request: Request<NodeGetVolumeStatsRequest>,
+    ) -> Reply<NodeGetVolumeStatsResponse> {
+        let request = request.into_inner();
+        required("volume_id", &request.volume_id)?;
+        required("volume_path", &request.volume_path)?;
+        let usage = blocking(move || usage(Path::new(&request.volume_path))).await?;
+        Ok(Response::new(NodeGetVolumeStatsResponse {
+            usage,
+            volume_condition: None,
+        }))
+    }
+
+    async fn node_get_capabilities(
+        &self,
+        _: Request<NodeGetCapabilitiesRequest>,
+    ) -> Reply<NodeGetCapabilitiesResponse> {
+        let capabilities = [rpc::Type::StageUnstageVolume, rpc::Type::GetVolumeStats].map(|call| {
+            NodeServiceCapability {
+                r#type: Some(node_service_capability::Type::Rpc(
+                    node_service_capability::Rpc {
+                        r#type: call.into(),
+                    },
+                )),
+            }
+        });
+        Ok(Response::new(NodeGetCapabilitiesResponse {
+            capabilities: capabilities.into(),
+        }))
+    }
+
+    async fn node_get_info(&self, _: Request<NodeGetInfoRequest>) -> Reply<NodeGetInfoResponse> {
+        Ok(Response::new(NodeGetInfoResponse {
+            node_id: self.host.node_id(),
+            max_volumes_per_node: self.max_volumes.into(),
+            accessible_topology: self.host.zone().map(topology),
+        }))
+    }
+}
+
+fn wanted(volume_id: &str, publish_context: &Map, volume_context: &Map) -> Result<Wanted> {
+    required("volume_id", volume_id)?;
+    // In-tree migration writes "0" (EBS) or "" (GCE) for the whole disk.
+    let partition = match volume_context
+        .get("partition")
+        .filter(|text| !text.is_empty())
+    {
+        Some(text) => NonZeroU32::new(
+            text.parse()
+                .or_fail(Kind::Invalid, "read the partition number")?,
+        ),
+        None => None,
+    };
+    Ok(Wanted {
+        volume_id: volume_id.to_owned(),
+        device_path: publish_context.get(DEVICE_PATH).cloned(),
+        partition,
+    })
+}
+
+fn is_read_only(capability: &Capability, publish_context: &Map) -> bool {
+    capability.read_only
+        || publish_context
+            .get(READ_ONLY)
+            .is_some_and(|value| value == "true")
+        || matches!(&capability.form, Form::Mount { options, .. } if options.iter().any(|option| option == "ro"))
+}
+
+fn mount_path(field: &str, text: &str) -> Result<PathBuf> {
+    required(field, text)?;
+    // Rebuilt without a trailing slash, which would make the kernel follow a symbolic link.
+    let path: PathBuf = Path::new(text).components().collect();
+    let climbs = path.components().any(|part| part == Component::ParentDir);
+    if !path.is_absolute() || path.parent().is_none() || climbs || text.contains('\0') {
+        return Err(Kind::Invalid.error(format!(
+            "{field} must be an absolute path below /, without \"..\""
+        )));
+    }
+    Ok(path)
+}
+
+fn usage(path: &Path) -> Result<Vec<VolumeUsage>> {
+    let Some(mounted) = mounts::inspect(path)? else {
+        return Err(Kind::NotFound.error(format!("no volume is mounted on {}", path.display())));
+    };
+    let signed = |count: u64| count.try_into().unwrap_or(i64::MAX);
+    let usage = |unit: Unit, total, used, available| VolumeUsage {
+        unit: unit.into(),
+        total: signed(total),
+        used: signed(used),
+        available: signed(available),
+    };
+    if mounted.raw {
+        let size = std::fs::File::open(path).and_then(|mut device| device.seek(SeekFrom::End(0)));
+        return Ok(vec![usage(
+            Unit::Bytes,
+            size.or_fail(Kind::Internal, "measure the device")?,
+            0,
+            0,
+        )]);
+    }
+    let fs = rustix::fs::statvfs(path).or_fail(Kind::Internal, "measure the file system")?;
+    let bytes = |blocks: u64| blocks.saturating_mul(fs.f_frsize);
+    Ok(vec![
+        usage(
+            Unit::Bytes,
+            bytes(fs.f_blocks),
+            bytes(fs.f_blocks.saturating_sub(fs.f_bfree)),
+            bytes(fs.f_bavail),
+        ),
+        usage(
+            Unit::Inodes,
+            fs.f_files,
+            fs.f_files.saturating_sub(fs.f_ffree),
+            fs.f_ffree,
+        ),
+    ])
+}

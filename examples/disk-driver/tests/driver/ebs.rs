@@ -1,0 +1,407 @@
+//! The ebs back end, against moto.
+
+use std::collections::HashSet;
+use std::fs;
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use csi_proto::NodeGetInfoRequest;
+use futures::future::join_all;
+use serde_json::json;
+use testbed::Cluster;
+use testbed::objects::NODES;
+use tonic::Code;
+
+use crate::ec2::{self, Ec2, Moto, element};
+use crate::rig::{self, Driver, assert_fails, mount, when_free};
+
+/// A controller, a volume and an instance.
+async fn scene(args: &[&str]) -> Result<(Ec2, Driver, String, String)> {
+    let ec2 = Ec2::start().await?;
+    let instance = ec2.new_instance().await?;
+    let driver = ec2.driver(args)?.start().await?;
+    let volume = driver.create("a").await?;
+    Ok((ec2, driver, volume, instance))
+}
+
+#[tokio::test]
+#[ignore = "needs moto"]
+async fn volumes_attached_at_once_get_distinct_names_up_to_the_limit() -> Result<()> {
+    let (ec2, mut driver, first, instance) = scene(&["--max-volumes-per-node=50"]).await?;
+    let mut volumes = vec![first];
+    for number in 1..56 {
+        volumes.push(driver.create(&number.to_string()).await?);
+    }
+    // Names are chosen while the attaches before them do not show yet.
+    ec2.faults().delay = Duration::from_secs(2);
+    driver.timeout = Duration::from_secs(240);
+    let results = join_all(
+        volumes
+            .iter()
+            .map(|volume| driver.attach(volume, &instance)),
+    )
+    .await;
+
+    let (mut names, mut refused) = (HashSet::new(), Vec::new());
+    for (volume, result) in volumes.iter().zip(results) {
+        let truth = ec2.attachment(volume).await?;
+        if let Ok(name) = result {
+            assert_eq!(truth, Some((instance.clone(), name.clone())));
+            names.insert(name);
+        } else {
+            assert_fails(result, Code::ResourceExhausted, "limit is 50");
+            assert_eq!(truth, None);
+            refused.push(volume);
+        }
+    }
+    assert_eq!((names.len(), refused.len()), (50, 6));
+
+    // The count outlasts a restart, and a name that was just freed is not the next one used.
+    let driver = driver.kill().start().await?;
+    assert_fails(
+        driver.attach(refused[0], &instance).await,
+        Code::ResourceExhausted,
+        "",
+    );
+    let leaving = volumes
+        .iter()
+        .find(|volume| !refused.contains(volume))
+        .context("none")?;
+    driver.detach(leaving, &instance).await?;
+    assert!(!names.contains(&driver.attach(refused[0], &instance).await?));
+    Ok(())
+}
+
+#[tokio::test]
+#[ignore = "needs moto"]
+async fn a_name_from_before_a_restart_is_reused_last_too() -> Result<()> {
+    let (_ec2, driver, volume, instance) = scene(&[]).await?;
+    let name = driver.attach(&volume, &instance).await?;
+    let driver = driver.kill().start().await?;
+    driver.detach(&volume, &instance).await?;
+    assert_ne!(driver.attach(&volume, &instance).await?, name);
+    Ok(())
+}
+
+#[tokio::test]
+#[ignore = "needs moto"]
+async fn a_volume_moves_between_instances_under_any_spelling() -> Result<()> {
+    let (ec2, driver, volume, one) = scene(&[]).await?;
+    let two = ec2.new_instance().await?;
+    let device = driver
+        .attach(
+            &format!("aws://us-east-1a/{volume}"),
+            &format!("aws:///us-east-1a/{one}"),
+        )
+        .await?;
+    assert_eq!(driver.attach(&volume, &one).await?, device);
+    assert_eq!(ec2.requests("AttachVolume").len(), 1);
+    assert_fails(
+        driver.attach(&volume, &two).await,
+        Code::FailedPrecondition,
+        &one,
+    );
+    assert_fails(
+        driver.attach(&volume, "i-0123456789abcdef0").await,
+        Code::NotFound,
+        "i-0123456789abcdef0",
+    );
+    assert_fails(
+        driver.attach("vol-0123456789abcdef0", &one).await,
+        Code::NotFound,
+        "vol-0123456789abcdef0",
+    );
+    driver.detach(&volume, &two).await?;
+    assert_eq!(ec2.attachment(&volume).await?, Some((one.clone(), device)));
+
+    ec2.faults().empty_first_page = true;
+    let reads = ec2.requests("DescribeVolumes").len();
+    assert_eq!(driver.list(2).await?[&volume], [&*one]);
+    assert_eq!(
+        ec2.requests("DescribeVolumes").len(),
+        reads + 2,
+        "one for each of EC2's pages"
+    );
+
+    driver.detach(&volume, &one).await?;
+    driver.attach(&volume, &two).await?;
+    assert_eq!(ec2.attachment(&volume).await?.context("detached")?.0, two);
+    Ok(())
+}
+
+#[tokio::test]
+#[ignore = "needs moto"]
+async fn throttling_a_taken_name_and_a_lost_reply_are_ridden_out() -> Result<()> {
+    let (ec2, driver, volume, instance) = scene(&[]).await?;
+    for action in [
+        "DescribeVolumes",
+        "DescribeInstances",
+        "AttachVolume",
+        "DetachVolume",
+    ] {
+        ec2.refuse(
+            action,
+            503,
+            "RequestLimitExceeded",
+            "Request limit exceeded.",
+        );
+    }
+    ec2.refuse(
+        "AttachVolume",
+        400,
+        "InvalidParameterValue",
+        "Attachment point /dev/xvdaa is already in use",
+    );
+    ec2.lose_reply("AttachVolume");
+    ec2.refuse(
+        "AttachVolume",
+        400,
+        "VolumeInUse",
+        "already attached to an instance",
+    );
+    assert_eq!(driver.attach(&volume, &instance).await?, "/dev/xvdab");
+    let asked: Vec<_> = ec2
+        .requests("AttachVolume")
+        .iter()
+        .map(|form| form["Device"].clone())
+        .collect();
+    assert_eq!(
+        asked,
+        ["/dev/xvdaa", "/dev/xvdaa", "/dev/xvdab", "/dev/xvdab"]
+    );
+    driver.detach(&volume, &instance).await?;
+    assert_eq!(ec2.attachment(&volume).await?, None);
+    Ok(())
+}
+
+#[tokio::test]
+#[ignore = "needs moto"]
+async fn refusals_have_the_specs_codes_and_free_their_place() -> Result<()> {
+    let (ec2, driver, volume, instance) = scene(&["--max-volumes-per-node=1"]).await?;
+    for (status, aws_code, code) in [
+        (400, "AttachmentLimitExceeded", Code::ResourceExhausted),
+        (400, "InvalidVolume.ZoneMismatch", Code::FailedPrecondition),
+        (403, "UnauthorizedOperation", Code::PermissionDenied),
+    ] {
+        ec2.refuse("AttachVolume", status, aws_code, "no");
+        assert_fails(driver.attach(&volume, &instance).await, code, aws_code);
+    }
+    let broken = ec2
+        .direct("DescribeVolumes", &[("VolumeId.1", &volume)])
+        .await?
+        .replace(">available<", ">error<");
+    ec2.answer("DescribeVolumes", 200, &broken);
+    assert_fails(
+        driver.attach(&volume, &instance).await,
+        Code::FailedPrecondition,
+        "its state is error",
+    );
+    driver.attach(&driver.create("b").await?, &instance).await?;
+    Ok(())
+}
+
+#[tokio::test]
+#[ignore = "needs moto"]
+async fn a_reply_that_is_not_from_ec2_never_means_detached() -> Result<()> {
+    for (status, body) in [(404, "<html>Not Found</html>"), (200, "<html/>")] {
+        let (ec2, driver, volume, instance) = scene(&[]).await?;
+        for action in ["DescribeVolumes", "DescribeInstances", "DetachVolume"].repeat(5) {
+            ec2.answer(action, status, body);
+        }
+        assert_fails(driver.detach(&volume, &instance).await, Code::Internal, "");
+    }
+    Ok(())
+}
+
+#[tokio::test]
+#[ignore = "needs moto"]
+async fn stale_reads_fool_neither_direction() -> Result<()> {
+    let (ec2, driver, volume, instance) = scene(&[]).await?;
+    driver.detach(&volume, &instance).await?;
+    ec2.remember();
+    let old_device = driver.attach(&volume, &instance).await?;
+    ec2.faults().stale_reads = 4;
+    driver.detach(&volume, &instance).await?;
+    assert_eq!(
+        (ec2.attachment(&volume).await?, ec2.faults().stale_reads),
+        (None, 0)
+    );
+
+    driver.attach(&volume, &instance).await?;
+    ec2.remember();
+    driver.detach(&volume, &instance).await?;
+    ec2.faults().stale_reads = 4;
+    let device = driver.attach(&volume, &instance).await?;
+    assert_ne!(device, old_device);
+    assert_eq!(
+        (ec2.attachment(&volume).await?, ec2.faults().stale_reads),
+        (Some((instance, device)), 0)
+    );
+    Ok(())
+}
+
+#[tokio::test]
+#[ignore = "needs moto"]
+async fn a_stuck_attach_taints_the_node_and_is_resumed_after_a_restart() -> Result<()> {
+    let cluster = Cluster::shared().await?;
+    let rule = json!({"apiGroups": [""], "resources": ["nodes"], "verbs": ["list", "patch"]});
+    let kubeconfig = cluster.account_with("ebs-controller", &[rule]).await?;
+    let (ec2, driver, volume, instance) = scene(&[
+        "--stuck-after=2s",
+        "--kubeconfig",
+        &kubeconfig.to_string_lossy(),
+    ])
+    .await?;
+    let (api, theirs) = (
+        cluster.api()?,
+        json!({"key": "theirs", "effect": "NoExecute"}),
+    );
+    let spec = json!({"providerID": format!("aws:///us-east-1a/{instance}"), "taints": [theirs]});
+    api.create(NODES, &json!({"metadata": {"name": "stuck"}, "spec": spec}))
+        .await?;
+
+    ec2.faults().stuck = true;
+    for _ in 0..2 {
+        assert_fails(
+            driver.attach(&volume, &instance).await,
+            Code::DeadlineExceeded,
+            "node stuck is tainted",
+        );
+    }
+    assert!(driver.list(0).await?[&volume].is_empty());
+    let node = api.get(NODES, "stuck").await?.context("no node")?;
+    let taints = node["spec"]["taints"].as_array().context("no taints")?;
+    let ours = json!({"key": "disk-driver/volume-stuck-attaching", "value": volume, "effect": "NoSchedule"});
+    assert!(
+        taints.contains(&theirs) && taints.contains(&ours),
+        "{taints:?}"
+    );
+
+    let driver = driver.kill().start().await?;
+    ec2.faults().stuck = false;
+    assert_eq!(driver.attach(&volume, &instance).await?, "/dev/xvdaa");
+    assert_eq!(ec2.requests("AttachVolume").len(), 1);
+    Ok(())
+}
+
+#[tokio::test]
+#[ignore = "needs moto"]
+async fn a_call_that_was_given_up_holds_the_volume_and_the_next_finishes_it() -> Result<()> {
+    let (ec2, driver, volume, instance) = scene(&[]).await?;
+    ec2.faults().stuck = true;
+    tokio::select! {
+        result = driver.attach(&volume, &instance) => panic!("{result:?}"),
+        seen = testbed::until("it is requested", async || Ok(!ec2.requests("AttachVolume").is_empty())) => seen?,
+    }
+    assert_fails(
+        driver.detach(&format!("aws:///{volume}"), &instance).await,
+        Code::Aborted,
+        "another call",
+    );
+    ec2.faults().stuck = false;
+    when_free(|| driver.attach(&volume, &instance)).await?;
+    assert_eq!(ec2.requests("AttachVolume").len(), 1);
+    Ok(())
+}
+
+/// This moto checks signatures, as EC2 does.
+#[tokio::test]
+#[ignore = "needs moto"]
+async fn late_credentials_are_picked_up_and_requests_are_signed_with_them() -> Result<()> {
+    let moto = Moto::start(&[("INITIAL_NO_AUTH_ACTION_COUNT", "3")]).await?;
+    let iam = async |action: &str, more: &[(&str, &str)]| {
+        let form = [
+            &[
+                ("Action", action),
+                ("Version", "2010-05-08"),
+                ("UserName", "driver"),
+            ],
+            more,
+        ]
+        .concat();
+        anyhow::Ok(moto.send("us-east-1/iam", &form).await?.1)
+    };
+    let policy = json!({"Version": "2012-10-17", "Statement": [{"Effect": "Allow", "Action": "ec2:*", "Resource": "*"}]});
+    iam("CreateUser", &[]).await?;
+    iam(
+        "PutUserPolicy",
+        &[
+            ("PolicyName", "ec2"),
+            ("PolicyDocument", &policy.to_string()),
+        ],
+    )
+    .await?;
+    let key = iam("CreateAccessKey", &[]).await?;
+    let (id, secret) = element(&key, "AccessKeyId")
+        .zip(element(&key, "SecretAccessKey"))
+        .context(key)?;
+
+    let mut launch = ec2::driver(&moto.url, "us-east-1", &[])?;
+    launch.env.retain(|(name, _)| !name.contains("ACCESS_KEY"));
+    let driver = launch.start().await?;
+    assert!(!driver.is_ready().await?);
+    fs::create_dir_all(driver.path("home/.aws"))?;
+    let save = |secret| {
+        let profile =
+            format!("[default]\naws_access_key_id = {id}\naws_secret_access_key = {secret}\n");
+        fs::write(driver.path("home/.aws/credentials"), profile)
+    };
+    save("wrong")?;
+    assert!(driver.is_ready().await?);
+    assert_fails(driver.create("a").await, Code::PermissionDenied, "");
+    save(&secret)?;
+    driver.create("a").await?;
+    assert!(!driver.process.log().contains(&secret));
+    Ok(())
+}
+
+#[tokio::test]
+#[ignore = "needs root and loop"]
+async fn the_node_learns_its_id_from_kubernetes_and_stages_by_nvme_serial() -> Result<()> {
+    let cluster = Cluster::shared().await?;
+    let rule = json!({"apiGroups": [""], "resources": ["nodes"], "verbs": ["get"]});
+    let kubeconfig = cluster.account_with("ebs-node", &[rule]).await?;
+    let node =
+        json!({"metadata": {"name": "nitro"}, "spec": {"providerID": "aws:///us-east-1c/i-0abc"}});
+    cluster.api()?.create(NODES, &node).await?;
+    // The node service never calls the cloud. The API server stands in as a harmless address.
+    let args = [
+        "--mode=node",
+        "--node-name=nitro",
+        "--kubeconfig",
+        &kubeconfig.to_string_lossy(),
+    ];
+    let driver = ec2::driver(&cluster.url(), "us-east-1", &args)?
+        .start()
+        .await?;
+    let info = driver
+        .node()
+        .node_get_info(NodeGetInfoRequest {})
+        .await?
+        .into_inner();
+    assert_eq!(info.node_id, "i-0abc");
+    assert_eq!(
+        info.accessible_topology.context("no zone")?.segments["topology.kubernetes.io/zone"],
+        "us-east-1c"
+    );
+
+    let device = rig::plug(&driver, "root/dev/nvme3n1")?;
+    fs::create_dir_all(driver.path("root/sys/block/nvme3n1/device"))?;
+    fs::write(
+        driver.path("root/sys/block/nvme3n1/device/serial"),
+        "vol0123\n",
+    )?;
+    let mut staging = driver.staging("vol-0123", mount("", &[]));
+    staging
+        .publish_context
+        .insert("devicePath".into(), "/dev/xvdaa".into());
+    staging
+        .volume_context
+        .insert("partition".into(), "0".into());
+    let staged = driver.stage(&staging).await?;
+    assert_eq!(
+        rig::run("findmnt", &["-no", "SOURCE", &staged.to_string_lossy()])?,
+        device
+    );
+    Ok(())
+}

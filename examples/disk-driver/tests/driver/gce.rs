@@ -1,0 +1,299 @@
+//! The gce back end, against the fake.
+
+use std::fs;
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use csi_proto::volume_capability::access_mode::Mode;
+use csi_proto::{CreateVolumeRequest, Topology, TopologyRequirement};
+use tonic::Code;
+
+use crate::compute::{Compute, DISKS_PER_INSTANCE, REGION};
+use crate::rig::{self, Driver, assert_fails, mount, when_free};
+
+/// A controller, the zonal disk `data` and an instance.
+async fn scene() -> Result<(Compute, Driver, String, String)> {
+    let compute = Compute::start().await?;
+    let (driver, node) = (
+        compute.driver(&[])?.start().await?,
+        compute.new_instance("a", "one"),
+    );
+    let disk = driver
+        .create_as(CreateVolumeRequest {
+            name: "data".into(),
+            ..driver.order("", 1)
+        })
+        .await?;
+    Ok((compute, driver, disk.volume_id, node))
+}
+
+pub fn regional(driver: &Driver, name: &str) -> CreateVolumeRequest {
+    let zone = |letter| Topology {
+        segments: [(
+            "topology.kubernetes.io/zone".into(),
+            format!("{REGION}-{letter}"),
+        )]
+        .into(),
+    };
+    CreateVolumeRequest {
+        name: name.into(),
+        parameters: [("replication-type".into(), "regional-pd".into())].into(),
+        accessibility_requirements: Some(TopologyRequirement {
+            requisite: vec![zone("a"), zone("b"), zone("c")],
+            preferred: vec![zone("b")],
+        }),
+        ..driver.order("", 1)
+    }
+}
+
+#[tokio::test]
+async fn a_disk_is_attached_under_each_handle_that_migration_makes() -> Result<()> {
+    let (compute, driver, disk, node) = scene().await?;
+    assert_eq!(disk, "projects/p/zones/us-east1-a/disks/data");
+    for handle in [
+        "projects/UNSPECIFIED/zones/us-east1-a/disks/data",
+        "projects/UNSPECIFIED/zones/UNSPECIFIED/disks/data",
+    ] {
+        assert_eq!(
+            driver.attach(handle, "gce://p/us-east1-a/one").await?,
+            "/dev/disk/by-id/google-data"
+        );
+        assert_eq!(compute.disks_of(&node), ["data READ_WRITE"]);
+        assert_eq!(driver.list(0).await?[&disk], [&*node]);
+        driver.detach(handle, &node).await?;
+        assert!(compute.disks_of(&node).is_empty());
+    }
+    driver
+        .detach("projects/UNSPECIFIED/zones/UNSPECIFIED/disks/gone", &node)
+        .await?;
+
+    let mut namesake = compute.cloud().resources[&disk].clone();
+    namesake["selfLink"] = "projects/p/zones/us-east1-b/disks/data".into();
+    compute
+        .cloud()
+        .resources
+        .insert("projects/p/zones/us-east1-b/disks/data".into(), namesake);
+    let vague = driver
+        .attach("projects/UNSPECIFIED/zones/UNSPECIFIED/disks/data", &node)
+        .await;
+    assert_fails(vague, Code::FailedPrecondition, "several zones");
+    Ok(())
+}
+
+#[tokio::test]
+async fn a_regional_disk_moves_between_its_zones() -> Result<()> {
+    let (compute, driver, _, one) = scene().await?;
+    let two = compute.new_instance("b", "two");
+    let disk = driver.create_as(regional(&driver, "wide")).await?;
+    assert_eq!(disk.volume_id, "projects/p/regions/us-east1/disks/wide");
+    let zones: Vec<_> = disk
+        .accessible_topology
+        .iter()
+        .flat_map(|zone| zone.segments.values())
+        .collect();
+    assert_eq!(zones, ["us-east1-b", "us-east1-a"]);
+
+    let handle = "projects/UNSPECIFIED/regions/us-east1/disks/wide";
+    assert_eq!(
+        driver.attach(handle, &one).await?,
+        "/dev/disk/by-id/google-wide_regional"
+    );
+    assert_fails(
+        driver.attach(handle, &two).await,
+        Code::FailedPrecondition,
+        &one,
+    );
+    driver.detach(handle, &one).await?;
+    driver.attach(handle, &two).await?;
+    assert_eq!(compute.disks_of(&two), ["wide_regional READ_WRITE"]);
+    Ok(())
+}
+
+#[tokio::test]
+async fn readers_share_a_disk_but_not_with_a_writer() -> Result<()> {
+    let (compute, driver, disk, one) = scene().await?;
+    let two = compute.new_instance("a", "two");
+    for node in [&one, &two] {
+        assert_eq!(
+            driver
+                .attach_as(&disk, node, Mode::MultiNodeReaderOnly)
+                .await?["readOnly"],
+            "true"
+        );
+        assert_eq!(compute.disks_of(node), ["data READ_ONLY"]);
+    }
+    driver.detach(&disk, "").await?;
+    assert!(driver.list(0).await?[&disk].is_empty());
+    driver.attach(&disk, &one).await?;
+    assert_fails(
+        driver
+            .attach_as(&disk, &two, Mode::MultiNodeReaderOnly)
+            .await,
+        Code::FailedPrecondition,
+        &one,
+    );
+    assert_fails(
+        driver
+            .attach_as(&disk, &two, Mode::MultiNodeMultiWriter)
+            .await,
+        Code::InvalidArgument,
+        "not supported",
+    );
+    Ok(())
+}
+
+#[tokio::test]
+async fn errors_of_requests_and_of_operations_have_the_specs_codes() -> Result<()> {
+    let (compute, driver, disk, node) = scene().await?;
+    compute
+        .cloud()
+        .failures
+        .push_back((403, "PERMISSIONS_ERROR", "no right".into()));
+    assert_fails(
+        driver.attach(&disk, &node).await,
+        Code::PermissionDenied,
+        "no right",
+    );
+    assert_fails(
+        driver.attach(&disk, &format!("{node}-gone")).await,
+        Code::NotFound,
+        "one-gone",
+    );
+
+    compute
+        .cloud()
+        .refusals
+        .extend(vec![(403, "rateLimitExceeded", "slow down".to_owned()); 4]);
+    compute.cloud().failures.push_back((
+        403,
+        "RESOURCE_OPERATION_RATE_EXCEEDED",
+        "slow down".into(),
+    ));
+    driver.attach(&disk, &node).await?;
+    for number in 1..DISKS_PER_INSTANCE {
+        driver
+            .attach(&driver.create(&number.to_string()).await?, &node)
+            .await?;
+    }
+    assert_fails(
+        driver.attach(&driver.create("extra").await?, &node).await,
+        Code::ResourceExhausted,
+        "maximum_persistent_disks",
+    );
+
+    let before = compute.cloud().traffic.len();
+    assert_eq!(driver.list(1).await?.len(), 4);
+    assert_eq!(
+        compute.cloud().traffic.len(),
+        before + 2,
+        "one request for each of the API's pages"
+    );
+    Ok(())
+}
+
+#[tokio::test]
+async fn a_disk_is_detached_by_the_device_name_that_it_really_has() -> Result<()> {
+    let (compute, driver, disk, node) = scene().await?;
+    let other = driver.create("other").await?;
+    compute
+        .cloud()
+        .attach_as(&node, &disk, "persistent-disk-1")
+        .unwrap();
+    compute.cloud().attach_as(&node, &other, "data").unwrap();
+    assert_eq!(
+        driver.attach(&disk, &node).await?,
+        "/dev/disk/by-id/google-persistent-disk-1"
+    );
+    driver.detach(&disk, &node).await?;
+    assert_eq!(
+        driver.list(0).await?,
+        [(disk, vec![]), (other, vec![node])].into()
+    );
+    Ok(())
+}
+
+/// Leaves an attach whose operation is still running.
+async fn give_up(compute: &Compute, driver: &mut Driver, disk: &str, node: &str) -> Result<()> {
+    compute.cloud().held = true;
+    driver.timeout = Duration::from_secs(2);
+    let abandon =
+        async || Ok(driver.attach(disk, node).await.is_err() && compute.requests("attachDisk") > 0);
+    testbed::until("the attach is requested", abandon).await?;
+    driver.timeout = testbed::PATIENCE;
+    Ok(())
+}
+
+#[tokio::test]
+async fn the_next_publish_resumes_an_operation_that_was_given_up() -> Result<()> {
+    let (compute, mut driver, disk, node) = scene().await?;
+    give_up(&compute, &mut driver, &disk, &node).await?;
+    compute.cloud().held = false;
+    when_free(|| driver.attach(&disk, &node)).await?;
+    assert_eq!(compute.requests("attachDisk"), 1);
+    Ok(())
+}
+
+#[tokio::test]
+async fn unpublish_after_a_crash_undoes_an_attach_that_does_not_show_yet() -> Result<()> {
+    let (compute, mut driver, disk, node) = scene().await?;
+    give_up(&compute, &mut driver, &disk, &node).await?;
+    let driver = driver.kill().start().await?;
+    compute.cloud().held = false;
+    driver.detach(&disk, &node).await?;
+    assert_eq!(
+        (
+            compute.requests("detachDisk"),
+            compute.disks_of(&node).len()
+        ),
+        (1, 0)
+    );
+    Ok(())
+}
+
+#[tokio::test]
+async fn credentials_that_come_late_are_picked_up() -> Result<()> {
+    let compute = Compute::start().await?;
+    let launch = compute.driver(&[])?;
+    let (token, aside) = (launch.dir.join("token"), launch.dir.join("aside"));
+    fs::rename(&token, &aside)?;
+    let driver = launch.start().await?;
+    assert!(!driver.is_ready().await?);
+    fs::rename(&aside, &token)?;
+    assert!(driver.is_ready().await?);
+    driver.create("a").await?;
+    Ok(())
+}
+
+#[tokio::test]
+#[ignore = "needs root and loop"]
+async fn the_node_stages_a_partition_by_its_link() -> Result<()> {
+    let compute = Compute::start().await?;
+    let node = compute.new_instance("a", "one");
+    let driver = compute.driver(&["--node-id", &node])?.start().await?;
+    let disk = driver.create("a").await?;
+    let link = driver.attach(&disk, &node).await?;
+    let device = rig::plug(&driver, &format!("root{link}-part1"))?;
+
+    let mut staging = driver.staging(&disk, mount("", &[]));
+    staging
+        .volume_context
+        .insert("partition".into(), "1".into());
+    staging
+        .publish_context
+        .insert("devicePath".into(), format!("{link}/../other"));
+    assert_fails(
+        driver.stage(&staging).await,
+        Code::InvalidArgument,
+        "google-NAME",
+    );
+    *staging
+        .publish_context
+        .get_mut("devicePath")
+        .context("no path")? = link;
+    let staged = driver.stage(&staging).await?;
+    assert_eq!(
+        rig::run("findmnt", &["-no", "SOURCE", &staged.to_string_lossy()])?,
+        device
+    );
+    Ok(())
+}

@@ -18,6 +18,8 @@ const NEEDS: &[Need] = &[
     ("root", is_root),
     ("namespaces", Sidecar::has_namespaces),
     ("loop", || File::open("/dev/loop-control").is_ok()),
+    ("xfs", || programs::on_path("mkfs.xfs").is_some()),
+    ("COMPUTE_DISCOVERY", || is_set("COMPUTE_DISCOVERY")),
     ("moto", || programs::on_path("moto_server").is_some()),
 ];
 

@@ -8,7 +8,7 @@ use anyhow::{Context, Result};
 use testbed::build::{cargo, override_variable};
 
 /// Packages whose binaries are built by now, and that other packages' tests run.
-const SHARED_BINARIES: [&str; 3] = ["csi-attacher", "mock-driver", "xtask"];
+const SHARED_BINARIES: [&str; 4] = ["csi-attacher", "disk-driver", "mock-driver", "xtask"];
 
 #[derive(Default)]
 pub struct Report {

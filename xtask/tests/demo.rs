@@ -43,3 +43,33 @@ async fn the_demo_shows_each_change_and_ctrl_c_leaves_nothing() -> Result<()> {
     assert_eq!(std::fs::read_dir(temp.path())?.count(), 0);
     Ok(())
 }
+
+#[tokio::test]
+#[ignore = "needs root and loop"]
+async fn the_loop_demo_carries_a_file_between_nodes_and_ctrl_c_leaves_no_device() -> Result<()> {
+    let (logs, temp) = (Scratch::new()?, Scratch::new()?);
+    let mut command = Command::new(env!("CARGO_BIN_EXE_xtask"));
+    command
+        .args(["demo", "--loop", "--keep"])
+        .env("TMPDIR", temp.path());
+    for package in ["csi-attacher", "disk-driver"] {
+        command.env(build::override_variable(package), build::binary(package)?);
+    }
+    let demo = Process::spawn(&mut command, &logs.join("demo.log"))?;
+    for line in [
+        "still mounted",
+        "says: written on node-1",
+        "export KUBECONFIG=",
+    ] {
+        demo.logged(line).await?;
+    }
+    let has_device = || -> Result<bool> {
+        let devices = Command::new("losetup").arg("--list").output()?.stdout;
+        Ok(String::from_utf8_lossy(&devices).contains(&*temp.path().to_string_lossy()))
+    };
+    assert!(has_device()?);
+
+    demo.signal(Signal::INT)?;
+    assert!(demo.exited().await?.success(), "{}", demo.log());
+    testbed::until("the device is gone", async || Ok(!has_device()?)).await
+}

@@ -36,6 +36,12 @@ impl Changes {
             .is_some_and(|va| va["status"]["attached"] == true)
     }
 
+    pub fn detach_has_failed(&self, name: &str) -> bool {
+        self.attachments
+            .get(name)
+            .is_some_and(|va| va["status"]["detachError"].is_object())
+    }
+
     pub async fn show_next(&mut self) -> Result<()> {
         let mut event = self.watch.next().await?;
         let new = event["object"].take();

@@ -1,6 +1,7 @@
 //! `cargo demo`: the real binary at work on a real API server.
 
 mod changes;
+mod disk;
 mod mock;
 
 use std::path::{Path, PathBuf};
@@ -17,11 +18,15 @@ pub struct Args {
     /// Stay up at the end, and print a kubeconfig to play with
     #[arg(long)]
     keep: bool,
+    /// Use the disk driver and real loop devices in place of the mock driver. Needs root
+    #[arg(long = "loop")]
+    loop_devices: bool,
 }
 
 pub fn run(args: &Args) -> Result<()> {
     programs::ETCD.find()?;
     programs::API_SERVER.find()?;
+    let disk_driver = args.loop_devices.then(disk::prepare).transpose()?;
     let binary = build::binary("csi-attacher")?;
     let runtime = tokio::runtime::Builder::new_current_thread()
         .enable_all()
@@ -31,7 +36,7 @@ pub fn run(args: &Args) -> Result<()> {
         let mut terminate = signal(SignalKind::terminate())?;
         // Dropping the demo stops all that it started.
         tokio::select! {
-            outcome = play(args, binary) => outcome,
+            outcome = play(args, binary, disk_driver) => outcome,
             _ = interrupt.recv() => Ok(()),
             _ = terminate.recv() => Ok(()),
         }
@@ -40,9 +45,12 @@ pub fn run(args: &Args) -> Result<()> {
     Ok(())
 }
 
-async fn play(args: &Args, binary: PathBuf) -> Result<()> {
+async fn play(args: &Args, binary: PathBuf, disk_driver: Option<PathBuf>) -> Result<()> {
     let mut stage = Stage::new(binary).await?;
-    mock::play(&mut stage, args.keep).await
+    match disk_driver {
+        Some(driver) => disk::play(&mut stage, &driver, args.keep).await,
+        None => mock::play(&mut stage, args.keep).await,
+    }
 }
 
 /// The cluster and the sidecar, on which a story is played with some driver.

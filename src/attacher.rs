@@ -10,6 +10,7 @@ use crate::{
     Config,
     cluster::{
         api::Api,
+        kubeconfig,
         lease::{Candidate, Elector},
         transport,
     },
@@ -79,7 +80,12 @@ pub(crate) struct Ports {
 
 impl Ports {
     async fn open(config: &Config) -> anyhow::Result<Self> {
-        let cluster = transport::load_config(config.kubeconfig.as_deref()).await?;
+        // Like the Go sidecar, it never looks at KUBECONFIG or ~/.kube/config.
+        let cluster = match &config.kubeconfig {
+            Some(file) => kubeconfig::load(std::slice::from_ref(file), None).await?,
+            None => kubeconfig::of_this_pod()
+                .context("cannot load the pod's account; outside a cluster, pass --kubeconfig")?,
+        };
         let (fence, lease) = match &config.election {
             None => (Fence::open(), None),
             Some(election) => {

@@ -14,6 +14,16 @@ pub(crate) fn with_causes(error: &(dyn Error + 'static)) -> String {
     text
 }
 
+/// The first few names, and how many more there are.
+pub(crate) fn some_of(names: &[impl AsRef<str>]) -> String {
+    const SHOWN: usize = 5;
+    let shown: Vec<&str> = names.iter().take(SHOWN).map(AsRef::as_ref).collect();
+    match names.len() - shown.len() {
+        0 => shown.join(", "),
+        more => format!("{} and {more} more", shown.join(", ")),
+    }
+}
+
 /// Cuts to at most `limit` bytes at a character boundary, and shows that it did.
 pub(crate) fn cut(mut text: String, limit: usize) -> String {
     const MARK: &str = "...";

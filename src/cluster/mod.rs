@@ -3,6 +3,7 @@
 pub(crate) mod api;
 pub(crate) mod cache;
 pub(crate) mod events;
+pub(crate) mod kubeconfig;
 pub(crate) mod lease;
 pub(crate) mod names;
 pub(crate) mod objects;

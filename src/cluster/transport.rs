@@ -7,7 +7,7 @@ mod dial;
 #[cfg(test)]
 mod tests;
 
-use std::{env, path::Path, time::Duration};
+use std::time::Duration;
 
 use anyhow::Context;
 use bytes::Bytes;
@@ -18,12 +18,10 @@ use hyper_util::{
     client::legacy::Client,
     rt::{TokioExecutor, TokioTimer},
 };
-use kube::{
-    client::ConfigExt,
-    config::{KubeConfigOptions, Kubeconfig},
-};
+use kube::client::ConfigExt;
 use tower::{BoxError, ServiceBuilder, util::BoxCloneSyncService};
 
+pub(super) use self::dial::proxy_from_environment;
 use crate::fence::Fence;
 
 /// Takes requests that carry only a path and a query. Clones share one pool of connections.
@@ -34,47 +32,6 @@ const AGENT: &str = concat!("csi-attacher/", env!("CARGO_PKG_VERSION"));
 /// hyper would let each connection's buffer grow to 400 KiB. A reply's headers must fit.
 const BUFFER_BYTES: usize = 16 * 1024;
 const IDLE_TIMEOUT: Duration = Duration::from_secs(90);
-
-/// Reads the given kubeconfig, or else the pod's account. Like the Go sidecar, it never looks at
-/// `KUBECONFIG` or `~/.kube/config`.
-pub(crate) async fn load_config(kubeconfig: Option<&Path>) -> anyhow::Result<kube::Config> {
-    let mut config = match kubeconfig {
-        Some(path) => from_file(path)
-            .await
-            .with_context(|| format!("cannot use the kubeconfig {}", path.display()))?,
-        None => kube::Config::incluster()
-            .context("cannot load the pod's account; outside a cluster, pass --kubeconfig")?,
-    };
-    if config.proxy_url.is_none() {
-        let variable = |name: &str| env::var(name).ok();
-        config.proxy_url = dial::proxy_from_environment(&config.cluster_url, variable)?;
-    }
-    Ok(config)
-}
-
-async fn from_file(path: &Path) -> anyhow::Result<kube::Config> {
-    let file = Kubeconfig::read_from(path).map_err(without_snippet)?;
-    let proxy = explicit_proxy(&file).map(str::parse).transpose();
-    let mut config =
-        kube::Config::from_custom_kubeconfig(file, &KubeConfigOptions::default()).await?;
-    // kube mixes the environment in by rules that are not Go's.
-    config.proxy_url = proxy.context("proxy-url is not a URL")?;
-    Ok(config)
-}
-
-/// A YAML error goes on to quote the lines around the fault, which may hold a token.
-fn without_snippet(error: kube::config::KubeconfigError) -> anyhow::Error {
-    anyhow::anyhow!("{}", error.to_string().lines().next().unwrap_or_default())
-}
-
-fn explicit_proxy(file: &Kubeconfig) -> Option<&str> {
-    let current = file.current_context.as_ref()?;
-    let context = file.contexts.iter().find(|named| named.name == *current)?;
-    let name = &context.context.as_ref()?.cluster;
-    let cluster = file.clusters.iter().find(|named| named.name == *name)?;
-    let url = cluster.cluster.as_ref()?.proxy_url.as_deref()?;
-    (!url.is_empty()).then_some(url)
-}
 
 /// Builds a pool of its own. With a fence, no byte reaches the network once that has expired.
 pub(crate) fn connect(config: &kube::Config, fence: Option<Fence>) -> anyhow::Result<Transport> {

@@ -87,9 +87,13 @@ impl Controller {
             return None;
         }
         let node_id = self.cache.nodes().get(&attachment.node)?.clone();
-        let handle = listed_handle(self.cache.driver(), attachment.handle.as_ref()?, &node_id)
-            .ok()?
-            .into();
+        let handle = attachment.handle.as_ref()?;
+        let handle = match listed_handle(self.cache.driver(), handle, &node_id) {
+            Ok(repaired) => repaired.into(),
+            // Only a migrated volume's handle is sure to need the repair.
+            Err(_) if self.cache.volume(attachment)?.migrated => return None,
+            Err(_) => handle.clone(),
+        };
         Some((
             handle,
             Expected {

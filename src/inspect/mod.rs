@@ -1,7 +1,7 @@
 //! The `status` and `check` commands. They read a cluster and change nothing.
 
 mod check;
-mod kubeconfig;
+mod credentials;
 mod objects;
 mod reader;
 mod status;

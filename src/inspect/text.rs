@@ -56,16 +56,6 @@ pub(super) fn age(age: SignedDuration) -> String {
     }
 }
 
-/// The first few names, and how many more there are.
-pub(super) fn some_of(names: &[impl AsRef<str>]) -> String {
-    const SHOWN: usize = 5;
-    let shown: Vec<&str> = names.iter().take(SHOWN).map(AsRef::as_ref).collect();
-    match names.len() - shown.len() {
-        0 => shown.join(", "),
-        more => format!("{} and {more} more", shown.join(", ")),
-    }
-}
-
 /// Aligned columns. The last is not padded, so it may be long.
 pub(super) fn table<const N: usize>(rows: impl IntoIterator<Item = [String; N]>) -> String {
     let rows: Vec<[String; N]> = rows

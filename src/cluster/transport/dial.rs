@@ -122,7 +122,7 @@ where
 }
 
 /// Go's rules: the variable of the server's scheme, unless `NO_PROXY` matches or it is loopback.
-pub(super) fn proxy_from_environment(
+pub(crate) fn proxy_from_environment(
     server: &Uri,
     variable: impl Fn(&str) -> Option<String>,
 ) -> anyhow::Result<Option<Uri>> {

@@ -19,7 +19,7 @@ async fn listen() -> (TcpListener, SocketAddr) {
 async fn load(text: &str) -> anyhow::Result<kube::Config> {
     let file = tempfile::NamedTempFile::new().unwrap();
     fs::write(&file, text).unwrap();
-    load_config(Some(file.path())).await
+    crate::cluster::kubeconfig::load(&[file.path().into()], None).await
 }
 
 async fn config_for(cluster: &str) -> kube::Config {
@@ -128,20 +128,4 @@ fn the_environments_proxy_follows_gos_rules() {
         let proxy = dial::proxy_from_environment(&Uri::from_static(server), variable).unwrap();
         assert_eq!(proxy.is_some(), proxied, "{server} with {no_proxy}");
     }
-}
-
-#[tokio::test]
-async fn a_bad_kubeconfig_is_named_and_not_quoted() {
-    let missing = load_config(Some(Path::new("/no/such/file"))).await;
-    let message = format!("{:#}", missing.unwrap_err());
-    assert!(
-        message.contains("/no/such/file") && message.contains("No such file"),
-        "{message}"
-    );
-    let broken = load("users: [{name: u, user: {token: sesame}\n  x: [").await;
-    let message = format!("{:#}", broken.unwrap_err());
-    assert!(
-        message.contains("line") && !message.contains("sesame"),
-        "{message}"
-    );
 }

@@ -14,7 +14,7 @@ use self::access::Reviewer;
 use self::rbac::Account;
 use self::report::{Check, Level, Outcome, Report};
 use self::setup::Setup;
-use super::kubeconfig::ClusterArgs;
+use super::credentials::ClusterArgs;
 use super::reader::Reader;
 use super::text::{self, Step};
 use super::{Output, Verdict, object_name, print};

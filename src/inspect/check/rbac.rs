@@ -9,7 +9,8 @@ use super::report::{Check, Level, Outcome};
 use super::setup::Setup;
 use crate::cluster::names;
 use crate::inspect::object_name;
-use crate::inspect::text::{Kubectl, Step, some_of};
+use crate::inspect::text::{Kubectl, Step};
+use crate::text::some_of;
 
 pub(super) const ACCOUNT_PREFIX: &str = "system:serviceaccount:";
 

@@ -6,7 +6,8 @@ use super::report::{Check, Level, Outcome};
 use crate::cluster::names;
 use crate::inspect::objects::{Attachment, CsiDriver, CsiNode, Lease, Pv, Secret, node_id};
 use crate::inspect::reader::{Gap, Lookup, Reader};
-use crate::inspect::text::{Kubectl, Step, some_of};
+use crate::inspect::text::{Kubectl, Step};
+use crate::text::some_of;
 
 /// `None` stands for objects that could not be read.
 pub(super) struct Setup {

@@ -21,10 +21,11 @@ use jiff::SignedDuration;
 use self::report::Report;
 use self::snapshot::Snapshot;
 use self::waits::Scope;
-use super::kubeconfig::ClusterArgs;
+use super::credentials::ClusterArgs;
 use super::reader::{Reader, Unauthorized};
-use super::text::{self, Kubectl, some_of};
+use super::text::{self, Kubectl};
 use super::{Output, Verdict, complain, object_name, print};
+use crate::text::some_of;
 
 /// `--watch` polls, so that it needs no verb beyond get and list.
 const WATCH_PAUSE: Duration = Duration::from_secs(3);

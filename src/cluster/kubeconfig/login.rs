@@ -12,16 +12,14 @@ use k8s_openapi::ByteString;
 use kube::config::{AuthInfo, ExecConfig, ExecInteractiveMode};
 use serde_json::{Value, json};
 
-pub(super) fn log_in(user: &mut AuthInfo) -> Result<()> {
+/// For a command that ends soon: the result is never refreshed.
+pub(crate) fn log_in(user: &mut AuthInfo) -> Result<()> {
     let (exec, provider, file) = (
         user.exec.take(),
         user.auth_provider.take(),
         user.token_file.take(),
     );
-    let inline = serde_json::to_value(&*user)?["token"]
-        .as_str()
-        .map(str::to_owned);
-    let token = match (inline, file, provider, exec) {
+    let token = match (token_of(user)?, file, provider, exec) {
         (Some(token), ..) => Some(token),
         (_, Some(file), ..) => {
             Some(fs::read_to_string(&file).with_context(|| format!("tokenFile {file}"))?)
@@ -46,7 +44,18 @@ pub(super) fn log_in(user: &mut AuthInfo) -> Result<()> {
         }
         _ => None,
     };
-    if let Some(token) = token.as_deref().map(str::trim) {
+    user.token = token.map(Into::into);
+    tidy_token(user)
+}
+
+fn token_of(user: &AuthInfo) -> Result<Option<String>> {
+    Ok(serde_json::to_value(user)?["token"]
+        .as_str()
+        .map(str::to_owned))
+}
+
+pub(super) fn tidy_token(user: &mut AuthInfo) -> Result<()> {
+    if let Some(token) = token_of(user)?.as_deref().map(str::trim) {
         ensure!(
             token.bytes().all(|byte| matches!(byte, b' '..=b'~')),
             "the token has a line break, or a character that is not ASCII"

@@ -14,6 +14,9 @@ mod handler;
 mod index;
 mod inspect;
 mod queue;
+#[cfg(test)]
+#[path = "../tests/simulation/mod.rs"]
+mod simulation;
 mod telemetry;
 mod text;
 mod volume;

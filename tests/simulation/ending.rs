@@ -1,0 +1,128 @@
+//! After the storm, all that can finish must finish. Then everything is deleted, and must go.
+
+use super::{
+    object::{Kind, MIGRATED_TO, Object, Place},
+    world::{Millis, World},
+};
+
+/// Room for a silent watch, a Lease to expire, and the backoff of a repair.
+const PATIENCE: Millis = 240_000;
+
+type Test = fn(&World) -> Option<String>;
+
+impl World {
+    pub fn calm_down(&mut self) {
+        self.trace.note(format_args!("the faults stop"));
+        self.weather.stormy = false;
+        self.restore_plugins();
+        for node in self.cluster.nodes.keys().cloned().collect::<Vec<_>>() {
+            self.register(&node);
+        }
+        self.await_no(Self::unfinished, self.now(), Self::delete_everything);
+    }
+
+    fn delete_everything(&mut self) {
+        self.trace.note(format_args!("everything is deleted"));
+        let attachments = self.store.ours().map(|it| (Kind::Attachment, it.clone()));
+        let volumes = self
+            .store
+            .all(Kind::Volume)
+            .map(|it| (Kind::Volume, it.clone()));
+        let mut objects: Vec<_> = attachments.chain(volumes).collect();
+        self.rng.shuffle(&mut objects);
+        for (kind, object) in objects {
+            self.delete(kind, object.name());
+        }
+        self.await_no(Self::leftover, self.now(), |world| world.finished = true);
+    }
+
+    fn await_no(&mut self, complaint: Test, since: Millis, then: fn(&mut Self)) {
+        self.give_up_on_orphans();
+        match complaint(self) {
+            None => then(self),
+            Some(stuck) if self.now() > since + PATIENCE => self.fail(format!("stuck: {stuck}")),
+            Some(_) => self.after(1000..=1000, move |it| it.await_no(complaint, since, then)),
+        }
+    }
+
+    /// With neither a PV nor a record, only an operator can help.
+    fn give_up_on_orphans(&mut self) {
+        let orphans = self.store.ours().filter(|it| {
+            let has_volume = self.volume_of(it).is_some();
+            let is_lost = it.has_our_finalizer() && it.record().is_none() && !has_volume;
+            self.ledger.orphans.contains(&it.born) && it.is_terminating() && is_lost
+        });
+        for orphan in orphans.cloned().collect::<Vec<_>>() {
+            self.strip(Kind::Attachment, &orphan);
+        }
+    }
+
+    fn volume_of(&self, attachment: &Object) -> Option<&Object> {
+        Some(self.store.get(Kind::Volume, attachment.volume_name()?)?)
+    }
+
+    fn unfinished(&self) -> Option<String> {
+        let attachment = self.store.ours().find_map(|it| {
+            let fault = self.what_is_missing(it)?;
+            Some(format!("{fault}: {it}"))
+        });
+        let is_due = |volume: &Object| {
+            let is_in_tree = volume.spec.get("csi").is_none();
+            let is_named = (self.store.ours()).any(|it| it.volume_name() == Some(volume.name()));
+            let is_unmigrated = is_in_tree && volume.annotation(MIGRATED_TO).is_none();
+            volume.has_our_finalizer() && !is_named && (volume.is_terminating() || is_unmigrated)
+        };
+        let volume = self.store.all(Kind::Volume).find(|it| is_due(it));
+        attachment.or(volume.map(|it| format!("not released: {it}")))
+    }
+
+    fn what_is_missing(&self, attachment: &Object) -> Option<&'static str> {
+        if attachment.is_terminating() {
+            return attachment.has_our_finalizer().then_some("not detached");
+        }
+        if !attachment.is_attached() {
+            return self.open_place(attachment).map(|_| "not attached");
+        }
+        if self.back_end.lists {
+            let place = self.open_place(attachment)?;
+            return (!self.back_end.attached.contains(&place)).then_some("not repaired");
+        }
+        let place = attachment.device()?;
+        let has_cause = self.ledger.drifted.contains(&place)
+            || !self.back_end.machines.contains(&place.node_id)
+            || self.ledger.orphans.contains(&attachment.born);
+        (!has_cause && !self.back_end.attached.contains(&place)).then_some("has no disk")
+    }
+
+    /// Where an attachment's disk belongs, unless something rightly keeps it from there.
+    fn open_place(&self, attachment: &Object) -> Option<Place> {
+        let handle = self.handle_of(attachment)?;
+        let place = Place::new(&handle, self.cluster.nodes.get(attachment.node_name())?);
+        let volume = self.volume_of(attachment).filter(|it| !it.is_terminating());
+        let has_source = volume.unwrap_or(attachment).handle() == Some(&handle);
+        let is_contested = self.back_end.is_elsewhere(&place)
+            || self.store.ours().any(|other| {
+                let may_hold = other.has_our_finalizer() || other.is_attached();
+                let is_orphan = self.ledger.orphans.contains(&other.born);
+                let is_rival = is_orphan || self.handle_of(other).as_ref() == Some(&handle);
+                other.born != attachment.born && !other.is_terminating() && may_hold && is_rival
+            });
+        let is_free = self.cluster.disks[&handle].is_shared || !is_contested;
+        (has_source && is_free).then_some(place)
+    }
+
+    fn leftover(&self) -> Option<String> {
+        let mut objects = self.store.ours().chain(self.store.all(Kind::Volume));
+        if let Some(object) = objects.next() {
+            return Some(format!("left over: {object}"));
+        }
+        if let Some(call) = self.back_end.calls.values().next() {
+            return Some(format!("still called: {}", call.place));
+        }
+        let mut places = self.back_end.attached.iter();
+        let leak = places.find(|place| {
+            !self.ledger.abandoned.contains(&place.handle) && !self.ledger.denied.contains(place)
+        });
+        leak.map(|place| format!("leaked: {place}"))
+    }
+}

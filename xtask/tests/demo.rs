@@ -26,12 +26,12 @@ async fn the_demo_shows_each_change_and_ctrl_c_leaves_nothing() -> Result<()> {
     }
     // Each server works in the temporary directory, or names it in its arguments.
     let servers = || -> Result<usize> {
-        let dir = temp.path().to_string_lossy();
+        let dir = format!("{}/", temp.path().display());
         let processes = std::fs::read_dir("/proc")?.filter_map(|entry| Some(entry.ok()?.path()));
         let ours = processes.filter(|process| {
             std::fs::read_link(process.join("cwd")).is_ok_and(|cwd| cwd.starts_with(temp.path()))
                 || std::fs::read_to_string(process.join("cmdline"))
-                    .is_ok_and(|args| args.contains(&*dir))
+                    .is_ok_and(|args| args.contains(&dir))
         });
         Ok(ours.count())
     };

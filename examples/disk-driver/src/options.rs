@@ -61,7 +61,7 @@ pub struct CloudOptions {
     #[cfg(feature = "ebs")]
     #[arg(long, default_value = "10m", value_parser = duration)]
     pub stuck_after: Duration,
-    /// gce: the project of new, listed and migrated disks [default: that of the credentials]
+    /// gce: the project of new and listed disks [default: that of the credentials]
     #[cfg(feature = "gce")]
     #[arg(long)]
     pub project: Option<String>,

@@ -83,7 +83,7 @@ impl<B: Backend> Attacher<B> {
     pub async fn unpublish(&self, job: &Job<'_, B>) -> Result<()> {
         let first = self.ask(job).await.map(|view| view.state(job.node));
         let answer = match first {
-            Some(State::Detached) => Detach::NothingToDetach,
+            Some(State::Detached) if self.recent.is_complete() => Detach::NothingToDetach,
             Some(State::Changing(Step::Detaching)) => Detach::Accepted,
             _ => self.request_detach(job).await?,
         };

@@ -26,6 +26,7 @@ struct Request {
 /// The last request for each pair of volume and node.
 pub struct Recent {
     stale_for: Duration,
+    started: Instant,
     requests: Mutex<HashMap<String, Request>>,
 }
 
@@ -33,8 +34,14 @@ impl Recent {
     pub fn new(stale_for: Duration) -> Self {
         Self {
             stale_for,
+            started: Instant::now(),
             requests: Mutex::default(),
         }
+    }
+
+    /// False just after the start, when an earlier process may have made a recent request.
+    pub fn is_complete(&self) -> bool {
+        self.started.elapsed() >= self.stale_for
     }
 
     pub fn last(&self, pair: &str) -> Option<Direction> {

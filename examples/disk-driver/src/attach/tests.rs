@@ -122,7 +122,7 @@ impl Backend for Scripted {
         Ok(Detach::Accepted)
     }
 
-    async fn resolve(&self, _: &str) -> Result<Option<Name>> {
+    async fn resolve(&self, _: &str, _: Option<&Name>) -> Result<Name> {
         unreachable!()
     }
 
@@ -220,6 +220,7 @@ async fn unpublish_succeeds_only_when_neither_account_shows_the_disk() {
     ];
     for (case, (reads, expected, requests)) in cases.into_iter().enumerate() {
         let rig = Rig::new();
+        tokio::time::sleep(Scripted::FEATURES.stale_for).await;
         assert_eq!(rig.unpublish(reads).await, expected, "case {case}");
         assert_eq!(rig.requests(), requests, "case {case}");
     }
@@ -228,6 +229,7 @@ async fn unpublish_succeeds_only_when_neither_account_shows_the_disk() {
 #[tokio::test(start_paused = true)]
 async fn a_read_from_before_our_last_request_is_not_believed() {
     let rig = Rig::new();
+    tokio::time::sleep(Scripted::FEATURES.stale_for).await;
     rig.publish(&[Detached, NEW]).await.unwrap();
     rig.unpublish(&[Detached, Detached, Detached, NEW, Detached])
         .await
@@ -241,6 +243,7 @@ async fn a_read_from_before_our_last_request_is_not_believed() {
 #[tokio::test(start_paused = true)]
 async fn an_attach_in_doubt_holds_unpublish_up_for_a_while_and_a_refused_one_does_not() {
     let rig = Rig::new();
+    tokio::time::sleep(Scripted::FEATURES.stale_for).await;
     *rig.0.backend.attach_fails.lock().unwrap() = Some(Kind::Full);
     assert_eq!(rig.publish(&[Detached]).await, Err(Kind::Full));
     assert_eq!(rig.unpublish(&[Detached]).await, Ok(()));
@@ -266,6 +269,13 @@ async fn a_refusal_as_in_use_is_settled_by_looking() {
         .await
         .unwrap_err();
     assert!(error.message.ends_with("attached to node there"), "{error}");
+}
+
+#[tokio::test(start_paused = true)]
+async fn just_after_a_restart_a_disk_that_seems_detached_is_detached_anyway() {
+    let rig = Rig::new();
+    assert_eq!(rig.unpublish(&[Detached]).await, Ok(()));
+    assert_eq!(rig.requests(), "detach");
 }
 
 struct Guest {

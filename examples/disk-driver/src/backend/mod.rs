@@ -37,8 +37,8 @@ pub trait Backend: Send + Sync + 'static {
     const FEATURES: Features;
 
     /// Reads a volume ID in any spelling. Text that is no ID of this back end is `NotFound`.
-    /// `None` is for a partial ID, when a search for the rest found no disk.
-    async fn resolve(&self, id: &str) -> Result<Option<Self::Volume>>;
+    /// `node` is the one in the same request, which may supply what a partial ID lacks.
+    async fn resolve(&self, id: &str, node: Option<&Self::Node>) -> Result<Self::Volume>;
 
     /// Makes the client, if an earlier try failed.
     async fn connect(&self) -> Result<()>;

@@ -14,7 +14,7 @@ use super::{DEVICE_PATH, READ_ONLY, required};
 use crate::attach::{Access, Attacher, Job};
 use crate::backend::{Backend, Host};
 use crate::deadline::Deadline;
-use crate::error::{Error, Kind, Result};
+use crate::error::{Kind, Result};
 use crate::locks::VolumeLocks;
 
 type Reply<T> = Result<Response<T>, Status>;
@@ -36,14 +36,14 @@ impl<B: Backend> Controller<B> {
         }
     }
 
-    async fn resolve(&self, id: &str, deadline: Deadline) -> Result<Option<B::Volume>> {
-        required("volume_id", id)?;
-        deadline.retry(|| self.backend.resolve(id)).await
+    async fn resolve(
+        &self,
+        id: &str,
+        node: Option<&B::Node>,
+        deadline: Deadline,
+    ) -> Result<B::Volume> {
+        deadline.retry(|| self.backend.resolve(id, node)).await
     }
-}
-
-fn no_such_volume(id: &str) -> Error {
-    Kind::NotFound.error(format!("volume {id} does not exist"))
 }
 
 #[tonic::async_trait]
@@ -53,6 +53,7 @@ impl<B: Backend> controller_server::Controller for Controller<B> {
         request: Request<ControllerPublishVolumeRequest>,
     ) -> Reply<ControllerPublishVolumeResponse> {
         let (deadline, request) = (Deadline::of(&request), request.into_inner());
+        required("volume_id", &request.volume_id)?;
         required("node_id", &request.node_id)?;
         let capability = Capability::parse_for(&B::FEATURES, request.volume_capability.as_ref())
             .map_err(as_invalid)?;
@@ -64,9 +65,10 @@ impl<B: Backend> controller_server::Controller for Controller<B> {
         } else {
             Access::ReadWrite
         };
-        let volume = self.resolve(&request.volume_id, deadline).await?;
-        let volume = volume.ok_or_else(|| no_such_volume(&request.volume_id))?;
         let node = request.node_id.parse()?;
+        let volume = self
+            .resolve(&request.volume_id, Some(&node), deadline)
+            .await?;
 
         let (attacher, key) = (self.attacher.clone(), volume.to_string());
         let work = async move {
@@ -95,12 +97,14 @@ impl<B: Backend> controller_server::Controller for Controller<B> {
         request: Request<ControllerUnpublishVolumeRequest>,
     ) -> Reply<ControllerUnpublishVolumeResponse> {
         let (deadline, request) = (Deadline::of(&request), request.into_inner());
-        let Some(volume) = self.resolve(&request.volume_id, deadline).await? else {
-            return Ok(Response::new(Default::default()));
-        };
+        required("volume_id", &request.volume_id)?;
+        // No node means every node.
         let node = (!request.node_id.is_empty())
             .then(|| request.node_id.parse())
             .transpose()?;
+        let volume = self
+            .resolve(&request.volume_id, node.as_ref(), deadline)
+            .await?;
 
         let (backend, attacher, key) = (
             self.backend.clone(),
@@ -151,11 +155,13 @@ impl<B: Backend> controller_server::Controller for Controller<B> {
         &self,
         request: Request<DeleteVolumeRequest>,
     ) -> Reply<DeleteVolumeResponse> {
-        let deadline = Deadline::of(&request);
-        let volume = match self.resolve(&request.get_ref().volume_id, deadline).await {
-            Ok(Some(volume)) => volume,
-            Err(error) if error.kind != Kind::NotFound => return Err(error.into()),
-            Ok(None) | Err(_) => return Ok(Response::new(Default::default())),
+        let (deadline, request) = (Deadline::of(&request), request.into_inner());
+        required("volume_id", &request.volume_id)?;
+        let volume = match self.resolve(&request.volume_id, None, deadline).await {
+            Err(error) if error.kind == Kind::NotFound => {
+                return Ok(Response::new(DeleteVolumeResponse {}));
+            }
+            volume => volume?,
         };
         let (backend, key) = (self.backend.clone(), volume.to_string());
         let work = async move { provision::delete(&*backend, &volume, deadline).await };
@@ -171,15 +177,15 @@ impl<B: Backend> controller_server::Controller for Controller<B> {
         if request.volume_capabilities.is_empty() {
             return Err(Status::invalid_argument("volume_capabilities is missing"));
         }
-        let missing = || no_such_volume(&request.volume_id);
-        let volume = self
-            .resolve(&request.volume_id, deadline)
-            .await?
-            .ok_or_else(missing)?;
-        deadline
+        required("volume_id", &request.volume_id)?;
+        let volume = self.resolve(&request.volume_id, None, deadline).await?;
+        if deadline
             .retry(|| self.backend.disk(&volume))
             .await?
-            .ok_or_else(missing)?;
+            .is_none()
+        {
+            return Err(Status::not_found(format!("volume {volume} does not exist")));
+        }
 
         let mut reply = ValidateVolumeCapabilitiesResponse::default();
         let check = |capability| Capability::parse_for(&B::FEATURES, Some(capability)).map(drop);

@@ -196,7 +196,7 @@ impl Cloud {
         let (parent, last) = path.rsplit_once('/').unwrap_or_default();
         let instance = parent.to_owned();
         match (method.as_str(), last) {
-            ("GET", "disks") => Ok(self.aggregated(query)),
+            ("GET", "disks") => Ok(self.aggregated(parent.trim_end_matches("aggregated"), query)),
             ("GET", "operations") => {
                 let items: Vec<_> = self
                     .running
@@ -264,12 +264,14 @@ impl Cloud {
         ))
     }
 
-    fn aggregated(&self, query: &Map) -> Value {
+    fn aggregated(&self, project: &str, query: &Map) -> Value {
         let name = query
             .get("filter")
             .map(|filter| filter.trim_start_matches("name = ").trim_matches('"'));
         let wanted = |(path, disk): &(&String, &Value)| {
-            path.contains("/disks/") && name.is_none_or(|name| disk["name"] == name)
+            path.starts_with(project)
+                && path.contains("/disks/")
+                && name.is_none_or(|name| disk["name"] == name)
         };
         let start: usize = query
             .get("pageToken")

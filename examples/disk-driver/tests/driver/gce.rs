@@ -212,6 +212,25 @@ async fn a_disk_is_detached_by_the_device_name_that_it_really_has() -> Result<()
     Ok(())
 }
 
+#[tokio::test]
+async fn a_migrated_disk_is_sought_in_the_project_of_its_node() -> Result<()> {
+    let (compute, driver, disk, node) = scene().await?;
+    let mut launch = driver.kill();
+    launch.args.retain(|arg| arg != "--project=p");
+    let driver = launch.with(&["--project=other"]).start().await?;
+    for zone in ["us-east1-a", "UNSPECIFIED"] {
+        driver.attach(&disk, &node).await?;
+        driver
+            .detach(
+                &format!("projects/UNSPECIFIED/zones/{zone}/disks/data"),
+                &node,
+            )
+            .await?;
+        assert!(compute.disks_of(&node).is_empty());
+    }
+    Ok(())
+}
+
 /// Leaves an attach whose operation is still running.
 async fn give_up(compute: &Compute, driver: &mut Driver, disk: &str, node: &str) -> Result<()> {
     compute.cloud().held = true;

@@ -120,8 +120,8 @@ impl Backend for Ebs {
         stale_for: Duration::from_secs(30),
     };
 
-    async fn resolve(&self, id: &str) -> Result<Option<VolumeId>> {
-        id.parse().map(Some)
+    async fn resolve(&self, id: &str, _node: Option<&InstanceId>) -> Result<VolumeId> {
+        id.parse()
     }
 
     async fn connect(&self) -> Result<()> {

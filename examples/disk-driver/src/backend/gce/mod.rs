@@ -67,17 +67,6 @@ impl Gce {
         }
     }
 
-    /// The instance's entry for the disk. The outer `None` means that the instance does not exist.
-    async fn entry(
-        &self,
-        disk: &DiskId,
-        instance: &InstanceId,
-    ) -> Result<Option<Option<AttachedDisk>>> {
-        let found = self.compute.get::<Instance>(&instance.to_string()).await?;
-        let is_it = |entry: &AttachedDisk| ids::path_of(&entry.source) == disk.to_string();
-        Ok(found.map(|instance| instance.disks.into_iter().find(is_it)))
-    }
-
     /// Calls a method of the instance and awaits its operation, or the one that an earlier call left.
     async fn operate(
         &self,
@@ -153,16 +142,26 @@ impl Backend for Gce {
         stale_for: Duration::from_secs(10),
     };
 
-    async fn resolve(&self, id: &str) -> Result<Option<DiskId>> {
+    async fn resolve(&self, id: &str, node: Option<&InstanceId>) -> Result<DiskId> {
         let mut disk: DiskId = id.parse()?;
         if disk.project == UNSPECIFIED {
-            disk.project = self.compute.project().await?.to_owned();
+            disk.project = match node {
+                Some(node) => node.project.clone(),
+                None => self.compute.project().await?.to_owned(),
+            };
         }
-        match &disk.place {
-            Place::Zone(place) | Place::Region(place) if place == UNSPECIFIED => {
-                self.search(&disk.project, &disk.name).await
-            }
-            _ => Ok(Some(disk)),
+        if !matches!(&disk.place, Place::Zone(place) | Place::Region(place) if place == UNSPECIFIED)
+        {
+            return Ok(disk);
+        }
+        match (self.search(&disk.project, &disk.name).await?, node) {
+            (Some(found), _) => Ok(found),
+            // Where it would be, so that the instance is asked too before it counts as detached.
+            (None, Some(node)) => Ok(DiskId {
+                place: Place::Zone(node.zone.clone()),
+                ..disk
+            }),
+            (None, None) => Err(Kind::NotFound.error(format!("volume {id} does not exist"))),
         }
     }
 
@@ -250,14 +249,16 @@ impl Backend for Gce {
     }
 
     async fn slot(&self, disk: &DiskId, instance: &InstanceId) -> Result<Slot> {
-        Ok(match self.entry(disk, instance).await? {
-            None => Slot::NoSuchNode,
-            Some(None) => Slot::Empty,
-            Some(Some(entry)) => Slot::Holds(Device {
+        let Some(found) = self.compute.get::<Instance>(&instance.to_string()).await? else {
+            return Ok(Slot::NoSuchNode);
+        };
+        let is_it = |entry: &&AttachedDisk| ids::path_of(&entry.source) == disk.to_string();
+        Ok(found.disks.iter().find(is_it).map_or(Slot::Empty, |entry| {
+            Slot::Holds(Device {
                 path: format!("{LINK_PREFIX}{}", entry.device_name),
                 read_only: entry.mode == "READ_ONLY",
-            }),
-        })
+            })
+        }))
     }
 
     async fn attach(
@@ -280,19 +281,11 @@ impl Backend for Gce {
 
     async fn detach(&self, disk: &DiskId, instance: &InstanceId) -> Result<Detach> {
         // The API detaches by device name. A guess could take another disk away, so it is looked up.
-        let Some(Some(entry)) = self.entry(disk, instance).await? else {
+        let Slot::Holds(device) = self.slot(disk, instance).await? else {
             return Ok(Detach::NothingToDetach);
         };
-        match self
-            .operate(
-                DETACH,
-                disk,
-                instance,
-                &[("deviceName", &entry.device_name)],
-                None,
-            )
-            .await
-        {
+        let query = [("deviceName", device.path.trim_start_matches(LINK_PREFIX))];
+        match self.operate(DETACH, disk, instance, &query, None).await {
             Ok(()) => Ok(Detach::Accepted),
             Err(error)
                 if error.kind == Kind::NotFound

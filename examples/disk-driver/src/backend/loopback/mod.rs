@@ -102,8 +102,8 @@ impl Backend for Loop {
         stale_for: Duration::ZERO,
     };
 
-    async fn resolve(&self, id: &str) -> Result<Option<VolumeId>> {
-        id.parse().map(Some)
+    async fn resolve(&self, id: &str, _node: Option<&NodeId>) -> Result<VolumeId> {
+        id.parse()
     }
 
     async fn connect(&self) -> Result<()> {

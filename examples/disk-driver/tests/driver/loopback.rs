@@ -14,6 +14,7 @@ use crate::rig::{Driver, Launch, MIB, NODE, assert_fails, loop_devices, mount, r
 #[tokio::test]
 async fn volumes_are_sparse_and_listed_in_pages_that_survive_a_restart() -> Result<()> {
     let driver = Driver::on_loop(&[]).await?;
+    assert!(driver.is_ready().await?);
     let big = driver
         .create_as(driver.order("../../big; $(x)", 100_000 * MIB))
         .await?
@@ -179,13 +180,21 @@ async fn a_device_in_use_is_never_called_detached() -> Result<()> {
     let volume = driver.create("a").await?;
     let device = driver.attach(&volume, NODE).await?;
     let staging = driver.staging(&volume, mount("", &[]));
-    driver.stage(&staging).await?;
+    let staged = driver.stage(&staging).await?;
     assert_fails(
         driver.detach(&volume, NODE).await,
         Code::FailedPrecondition,
         "still mounted",
     );
-    driver.unstage(&staging).await?;
+    // Like a mount in another container, this one is in no table that the driver can read.
+    let held = File::open(&staged)?;
+    run("umount", &["--lazy", &staged.to_string_lossy()])?;
+    assert_fails(
+        driver.detach(&volume, NODE).await,
+        Code::FailedPrecondition,
+        "still mounted",
+    );
+    drop(held);
 
     let open = File::open(&device)?;
     driver.timeout = Duration::from_secs(2);

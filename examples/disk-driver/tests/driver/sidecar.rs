@@ -7,7 +7,7 @@ use serde_json::Value;
 use testbed::objects::{self, ATTACHMENTS, CSI_NODES, PVS};
 use testbed::{Api, Cluster, Process, Sidecar, User, build, until};
 
-use crate::rig::{Driver, Map, NODE, loop_devices, mount};
+use crate::rig::{Driver, Map, NODE, loop_devices, mount, run};
 
 /// One volume and one node. Each object is named after the driver.
 struct Story {
@@ -137,6 +137,31 @@ async fn a_file_survives_a_detach_and_the_death_of_driver_and_sidecar() -> Resul
     driver.stage(&staging).await?;
     assert_eq!(fs::read_to_string(&file)?, "still here");
     Ok(())
+}
+
+#[tokio::test]
+#[ignore = "needs root and loop"]
+async fn a_device_that_a_reboot_took_is_attached_again() -> Result<()> {
+    const NAME: &str = "reboot.example.com";
+    let driver = Driver::on_loop(&["--name", NAME]).await?;
+    let volume = driver.create("a").await?;
+    let mut story = Story::new(NAME, &driver, NODE, objects::pv(NAME, NAME, &volume)).await?;
+    story.sidecar = story.sidecar.args(["--reconcile-sync=1s"]);
+    let sidecar = story.start_sidecar()?;
+    story.want().await?;
+    let device = story.attached().await?["devicePath"].clone();
+
+    drop(sidecar);
+    run("losetup", &["--detach", &device])?;
+    until("the device is gone", async || {
+        Ok(loop_devices(&driver, &volume)?.is_empty())
+    })
+    .await?;
+    let _sidecar = story.start_sidecar()?;
+    until("it is back", async || {
+        Ok(!loop_devices(&driver, &volume)?.is_empty())
+    })
+    .await
 }
 
 /// A PersistentVolume with an in-tree source, which the sidecar translates.

@@ -6,7 +6,7 @@ use anyhow::Result;
 use mock_driver::Status;
 use serde_json::{Value, json};
 use testbed::objects::{CLUSTER_ROLE_BINDINGS, CLUSTER_ROLES, EVENTS};
-use testbed::{Signal, free_port, until};
+use testbed::{Signal, User, free_port, until};
 
 use super::helm::{Helm, chart, values};
 use super::kubelet::{self, container, probed};
@@ -53,8 +53,20 @@ async fn a_release_attaches_under_the_restricted_level_upgrades_and_leaves_nothi
     let message = w.error("b", "attachError").await?;
     assert!(message.to_lowercase().contains("forbidden"), "{message}");
     values["rbac"] = json!({"secrets": true});
-    helm.run("upgrade", &chart(), &values)?;
+    let notes = helm.run("upgrade", &chart(), &values)?;
     w.attached("b").await?;
+
+    let check = notes
+        .lines()
+        .find_map(|line| line.trim().strip_prefix("csi-attacher check "))
+        .unwrap();
+    output_of(
+        Command::new(BINARY)
+            .arg("check")
+            .args(check.split(' '))
+            .arg("--kubeconfig")
+            .arg(w.cluster.kubeconfig(User::Admin)),
+    )?;
 
     w.driver.refuse(Status::internal("stuck"));
     w.detach("a").await?;
@@ -134,7 +146,10 @@ async fn the_account_gets_nothing_that_is_switched_off_and_the_reader_can_run_st
     helm.run(
         "install",
         &chart(),
-        &values(&w.driver.name(), json!({"rbac": {"events": false}})),
+        &values(
+            &w.driver.name(),
+            json!({"rbac": {"events": false}, "csiDriver": {"create": true}}),
+        ),
     )?;
 
     let user = format!(

@@ -202,29 +202,34 @@ async fn the_account_gets_nothing_that_is_switched_off_and_the_reader_can_run_st
         "{rules:?}"
     );
     let as_reader = w.cluster.account_with(&w.name("reader"), rules).await?;
-    output_of(
-        Command::new(BINARY)
-            .args(["status", "--driver", &w.driver.name(), "--kubeconfig"])
-            .arg(as_reader),
-    )?;
-    let answers = || -> Result<Vec<Value>> {
-        let requests = w.cluster.requests_mentioning(&format!(
-            "system:serviceaccount:default:{}",
-            w.name("reader")
-        ))?;
-        Ok(requests
-            .into_iter()
-            .map(|mut request| request["responseStatus"]["code"].take())
-            .collect())
-    };
-    until("the audit log has its requests", async || {
-        Ok(answers()?.len() >= 7)
-    })
+    // Only a claimed volume that waits makes `status` read all that it can.
+    let claim = json!({"namespace": helm.namespace, "name": "a"});
+    w.attach_with("a", "n1", json!({"spec": {"claimRef": claim}}))
+        .await?;
+    let mut status = Command::new(BINARY);
+    let status = status
+        .args(["status", "--driver", &w.driver.name(), "--kubeconfig"])
+        .arg(as_reader)
+        .output()?;
+    let account = format!("system:serviceaccount:default:{}", w.name("reader"));
+    let mut requests = Vec::new();
+    until(
+        &format!("status reads each granted resource: {status:?}"),
+        async || {
+            requests = w.cluster.requests_mentioning(&account)?;
+            let mut granted = rules
+                .iter()
+                .flat_map(|rule| rule["resources"].as_array().unwrap());
+            Ok(granted.all(|resource| {
+                requests
+                    .iter()
+                    .any(|request| request["objectRef"]["resource"] == *resource)
+            }))
+        },
+    )
     .await?;
-    assert!(
-        !answers()?.contains(&json!(403)),
-        "status was refused something"
-    );
+    requests.retain(|request| request["responseStatus"]["code"] == 403);
+    assert!(requests.is_empty(), "status was refused {requests:#?}");
     Ok(())
 }
 

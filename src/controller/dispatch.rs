@@ -104,10 +104,12 @@ impl Controller {
             return;
         };
         (work.woken, work.room_made) = (false, false);
+        // The PV may have been replaced since the Secret was read.
         let secrets = work
             .progress
             .secret
             .take()
+            .filter(|(read, _)| call.secret.as_ref() == Some(read))
             .map(|(_, secrets)| secrets)
             .unwrap_or_default();
         let (direction, config) = (work.lane.direction.label(), self.config.clone());

@@ -14,7 +14,7 @@ use super::{
 };
 use crate::{
     Name, text,
-    volume::{Access, Volume},
+    volume::{Access, SecretRef, Volume},
 };
 
 const PUBLISH: &str = "/csi.v1.Controller/ControllerPublishVolume";
@@ -30,6 +30,8 @@ pub(crate) struct Call {
     /// Never empty: that would detach the disk from every node.
     pub node_id: Name,
     pub verb: Verb,
+    /// The only Secret that it may carry.
+    pub secret: Option<Arc<SecretRef>>,
 }
 
 #[derive(Clone, PartialEq)]

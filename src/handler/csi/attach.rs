@@ -62,6 +62,7 @@ impl Case<'_> {
             handle: volume.handle.clone(),
             node_id: node_id.clone(),
             verb: Verb::Publish(volume.clone(), access),
+            secret: volume.secret.clone(),
         }))
     }
 

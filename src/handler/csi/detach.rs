@@ -57,6 +57,7 @@ impl Case<'_> {
                 handle: handle.clone(),
                 node_id: node_id.clone(),
                 verb: Verb::Unpublish(volume.cloned()),
+                secret: secret.clone(),
             }));
         }
         // An old ID may be unknown to the driver only if the current one shows that the volume is not.

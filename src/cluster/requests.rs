@@ -64,11 +64,13 @@ impl<'a> Target<'a> {
         self.patch_record(json!({ "annotations": { record::ANNOTATION: record.encode() } }))
     }
 
+    /// Refused once the object is terminating, so that a write that lands late cannot follow a detach.
     pub fn mark_attached(self, context: &BTreeMap<String, String>) -> Request {
-        self.patch_status([add(
-            "/status",
-            json!({ "attached": true, "attachmentMetadata": context }),
-        )])
+        let status = json!({ "attached": true, "attachmentMetadata": context });
+        self.patch_status([
+            test("/metadata/deletionTimestamp", Value::Null),
+            add("/status", status),
+        ])
     }
 
     pub fn mark_detached(self) -> Request {

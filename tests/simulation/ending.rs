@@ -2,13 +2,24 @@
 
 use super::{
     object::{Kind, MIGRATED_TO, Object, Place},
-    world::{Millis, World},
+    world::World,
 };
 
-/// Room for a silent watch, a Lease to expire, and the backoff of a repair.
-const PATIENCE: Millis = 240_000;
+/// Seconds, with room for a silent watch, a Lease to expire, and the backoff of a repair.
+const PATIENCE: u32 = 240;
+/// Seconds without progress under a leader that knows all. Above any backoff, and well below the
+/// 30 after which a long wait is looked at again, so that a lost wake-up shows.
+const IDLE_PATIENCE: u32 = 15;
+const NOT_REPAIRED: &str = "not repaired";
 
 type Test = fn(&World) -> Option<String>;
+
+#[derive(Default)]
+struct Stopwatch {
+    seconds: u32,
+    idle_seconds: u32,
+    complaint: String,
+}
 
 impl World {
     pub fn calm_down(&mut self) {
@@ -18,7 +29,11 @@ impl World {
         for node in self.cluster.nodes.keys().cloned().collect::<Vec<_>>() {
             self.register(&node);
         }
-        self.await_no(Self::unfinished, self.now(), Self::delete_everything);
+        self.await_no(
+            Self::unfinished,
+            Stopwatch::default(),
+            Self::delete_everything,
+        );
     }
 
     fn delete_everything(&mut self) {
@@ -33,16 +48,39 @@ impl World {
         for (kind, object) in objects {
             self.delete(kind, object.name());
         }
-        self.await_no(Self::leftover, self.now(), |world| world.finished = true);
+        self.await_no(Self::leftover, Stopwatch::default(), |world| {
+            world.finished = true
+        });
     }
 
-    fn await_no(&mut self, complaint: Test, since: Millis, then: fn(&mut Self)) {
+    fn await_no(&mut self, test: Test, mut watch: Stopwatch, then: fn(&mut Self)) {
         self.give_up_on_orphans();
-        match complaint(self) {
-            None => then(self),
-            Some(stuck) if self.now() > since + PATIENCE => self.fail(format!("stuck: {stuck}")),
-            Some(_) => self.after(1000..=1000, move |it| it.await_no(complaint, since, then)),
+        let Some(complaint) = test(self) else {
+            return then(self);
+        };
+        let has_excuse = !self.has_an_informed_leader()
+            || !self.back_end.calls.is_empty()
+            || complaint.starts_with(NOT_REPAIRED);
+        if has_excuse || complaint != watch.complaint {
+            (watch.idle_seconds, watch.complaint) = (0, complaint);
         }
+        if watch.seconds > PATIENCE || watch.idle_seconds > IDLE_PATIENCE {
+            return self.fail(format!("stuck: {}", watch.complaint));
+        }
+        watch.seconds += 1;
+        watch.idle_seconds += 1;
+        self.after(1000..=1000, move |world| world.await_no(test, watch, then));
+    }
+
+    fn has_an_informed_leader(&self) -> bool {
+        let mut alive = self.replicas.pods.iter().filter_map(|pod| pod.process);
+        alive.any(|id| {
+            let process = &self.replicas.processes[id];
+            let is_informed = [Kind::Attachment, Kind::Volume, Kind::Node]
+                .into_iter()
+                .all(|kind| process.known.has(kind, self.store.last_change(kind)));
+            self.holds_lease(id) && is_informed && !process.is_frozen && !process.is_stopping
+        })
     }
 
     /// With neither a PV nor a record, only an operator can help.
@@ -85,7 +123,7 @@ impl World {
         }
         if self.back_end.lists {
             let place = self.open_place(attachment)?;
-            return (!self.back_end.attached.contains(&place)).then_some("not repaired");
+            return (!self.back_end.attached.contains(&place)).then_some(NOT_REPAIRED);
         }
         let place = attachment.device()?;
         let has_cause = self.ledger.drifted.contains(&place)

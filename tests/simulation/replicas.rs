@@ -49,7 +49,7 @@ pub struct Process {
     pub renewed_at: Option<Millis>,
     /// The attachments for which it has read an OK to Publish.
     pub published: BTreeSet<u64>,
-    is_stopping: bool,
+    pub is_stopping: bool,
     was_frozen: bool,
 }
 

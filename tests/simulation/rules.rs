@@ -27,7 +27,7 @@ pub struct Knowledge {
 }
 
 impl Knowledge {
-    fn has(&self, kind: Kind, version: u64) -> bool {
+    pub fn has(&self, kind: Kind, version: u64) -> bool {
         version <= self.versions[kind as usize]
     }
 }

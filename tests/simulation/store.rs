@@ -7,6 +7,7 @@ use serde_json::json;
 use tokio::sync::mpsc;
 
 use super::{
+    faults::Fault,
     object::{Kind, Object, TIMESTAMP},
     world::{Millis, World},
 };
@@ -31,6 +32,8 @@ struct Watch {
     frames: mpsc::UnboundedSender<Frame>,
     /// Frames keep their order, so none arrives before this.
     busy_until: Millis,
+    /// Of every frame during the storm.
+    lag: Millis,
 }
 
 #[derive(Default)]
@@ -56,6 +59,11 @@ impl Store {
 
     pub fn ours(&self) -> impl Iterator<Item = &Arc<Object>> {
         self.all(Kind::Attachment).filter(|object| object.is_ours())
+    }
+
+    pub fn last_change(&self, kind: Kind) -> u64 {
+        let last = self.history.iter().rfind(|change| change.kind == kind);
+        last.map_or(0, |change| change.version)
     }
 
     pub fn reset_watches(&mut self) {
@@ -146,11 +154,14 @@ impl World {
             return receiver;
         }
         let (id, busy_until) = (self.serial(), self.now());
+        let lags = self.strikes(Fault::WatchLag, 4);
+        let lag = if lags { self.rng.u64(..10_000) } else { 0 };
         let watch = Watch {
             kind,
             process,
             frames,
             busy_until,
+            lag,
         };
         self.store.watches.insert(id, watch);
         // Versions count from 1, so this is the first change after `from`.
@@ -174,7 +185,8 @@ impl World {
         let Some(watch) = self.store.watches.get_mut(&id) else {
             return;
         };
-        watch.busy_until = watch.busy_until.max(soonest);
+        let lag = if self.weather.stormy { watch.lag } else { 0 };
+        watch.busy_until = watch.busy_until.max(soonest + lag);
         let (time, frames) = (watch.busy_until, watch.frames.clone());
         self.at(time, move |_| drop(frames.send(frame)));
     }

@@ -123,12 +123,17 @@ impl Cache {
         }
     }
 
-    /// Another replica may have written since: trust nothing until it is read again.
-    pub fn start_term(&mut self) {
-        self.attachments.distrust();
+    /// The watches may lag behind the last leader's writes. `handover` is the last that it knew of
+    /// the attachments. Gives false if they must be listed again.
+    pub fn start_term(&mut self, handover: Option<u64>) -> bool {
         self.volumes
             .objects_mut()
             .for_each(|volume| volume.confirmed = false);
+        let caught_up = handover.is_some_and(|version| self.attachments.has_seen(version));
+        if !caught_up {
+            self.attachments.distrust();
+        }
+        caught_up
     }
 
     pub fn note_claim(&mut self, name: &str, node_id: &Name) {
@@ -154,14 +159,17 @@ impl Cache {
     }
 
     pub fn attachments_changed(&mut self, change: Change<wire::VolumeAttachment>) {
+        if let Change::Applied(object) | Change::Deleted(object) = &change {
+            self.attachments.watched(&object.metadata);
+        }
         match change {
             Change::ListStarts => self.attachments.start_list(),
             Change::Listed(page) => page
                 .into_iter()
                 .for_each(|object| self.apply_attachment(object, Origin::List)),
-            Change::ListEnds => self
+            Change::ListEnds(version) => self
                 .attachments
-                .end_list()
+                .end_list(version)
                 .into_iter()
                 .for_each(|gone| self.attachment_displaced(Some(gone))),
             Change::Applied(object) => self.apply_attachment(object, Origin::Watch),
@@ -289,10 +297,10 @@ impl Cache {
             Change::Listed(page) => page
                 .into_iter()
                 .for_each(|object| self.apply_volume(object, Origin::List)),
-            Change::ListEnds => {
+            Change::ListEnds(version) => {
                 self.fetching.clear();
                 self.volumes
-                    .end_list()
+                    .end_list(version)
                     .into_iter()
                     .for_each(|gone| self.volume_displaced(Some(gone)));
             }
@@ -394,9 +402,9 @@ impl Cache {
             Change::Listed(page) => page
                 .iter()
                 .for_each(|object| self.apply_node(object, Origin::List)),
-            Change::ListEnds => self
+            Change::ListEnds(version) => self
                 .nodes
-                .end_list()
+                .end_list(version)
                 .into_iter()
                 .for_each(|gone| self.node_displaced(Some(gone))),
             Change::Applied(object) => self.apply_node(&object, Origin::Watch),

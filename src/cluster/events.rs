@@ -160,6 +160,9 @@ impl Recorder {
             }
             Err(error) => {
                 debug!(err = %error, "Cannot write an Event");
+                self.next_write = self
+                    .next_write
+                    .max(now + error.retry_after().unwrap_or_default());
                 series.exists |= error.kind == ErrorKind::Conflict;
                 if error.is_passing() {
                     series.written_count = 0;

@@ -18,6 +18,8 @@ pub(crate) struct Store<T> {
     /// Counts the lists.
     epoch: u32,
     listed: bool,
+    /// Every change up to this `resourceVersion` has been seen.
+    seen: u64,
 }
 
 pub(crate) struct Entry<T> {
@@ -43,6 +45,7 @@ impl<T> Default for Store<T> {
             entries: BTreeMap::new(),
             epoch: 0,
             listed: false,
+            seen: 0,
         }
     }
 }
@@ -88,13 +91,32 @@ impl<T> Store<T> {
         self.listed = false;
     }
 
+    /// Notes how far the watch has come.
+    pub fn watched(&mut self, meta: &Meta) {
+        self.seen = version(meta);
+    }
+
+    pub fn has_seen(&self, version: u64) -> bool {
+        self.listed && self.seen >= version
+    }
+
+    /// The version that another store must have seen to know all that this one does. A deletion
+    /// that only a reply has shown has none.
+    pub fn known_until(&self) -> Option<u64> {
+        let mut entries = self.entries.values();
+        let newest = entries.try_fold(self.seen, |newest, entry| {
+            entry.object.as_ref().map(|_| newest.max(entry.version))
+        });
+        newest.filter(|_| self.listed)
+    }
+
     pub fn start_list(&mut self) {
         self.epoch += 1;
     }
 
     /// Removes what the list left out.
-    pub fn end_list(&mut self) -> Vec<Displaced<T>> {
-        self.listed = true;
+    pub fn end_list(&mut self, version: u64) -> Vec<Displaced<T>> {
+        (self.listed, self.seen) = (true, version);
         let unlisted = self
             .entries
             .extract_if(.., |_, entry| entry.listed_in != self.epoch);
@@ -213,7 +235,7 @@ mod tests {
         let mut store = Store::default();
         store.start_list();
         offer(&mut store, "first", version, Origin::List);
-        store.end_list();
+        store.end_list(1);
         store
     }
 
@@ -249,7 +271,7 @@ mod tests {
         store.start_list();
         offer(&mut store, "first", 9, Origin::Reply);
         assert_eq!(offer(&mut store, "first", 5, Origin::List), Some(9));
-        assert!(store.end_list().is_empty());
+        assert!(store.end_list(1).is_empty());
         store.start_list();
         assert_eq!(
             offer(&mut store, "first", 2, Origin::List),
@@ -259,10 +281,21 @@ mod tests {
     }
 
     #[test]
+    fn a_successor_must_have_seen_each_reply_and_each_deletion() {
+        let mut store = holding(1);
+        offer(&mut store, "first", 5, Origin::Reply);
+        assert_eq!((store.known_until(), store.has_seen(5)), (Some(5), false));
+        store.watched(&meta("first", 5));
+        assert!(store.has_seen(5));
+        store.bury("a", "first");
+        assert_eq!(store.known_until(), None);
+    }
+
+    #[test]
     fn what_a_list_leaves_out_is_swept() {
         let mut store = holding(1);
         store.start_list();
-        assert_eq!(store.end_list()[0].old, Some(1));
+        assert_eq!(store.end_list(1)[0].old, Some(1));
         assert_eq!(store.get("a"), None);
     }
 }

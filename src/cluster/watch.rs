@@ -26,8 +26,8 @@ pub(crate) enum Change<T> {
     /// A consistent list is about to be asked for.
     ListStarts,
     Listed(Vec<T>),
-    /// What the list left out is gone.
-    ListEnds,
+    /// What the list left out is gone, as of this `resourceVersion`.
+    ListEnds(u64),
     Applied(T),
     Deleted(T),
 }
@@ -112,7 +112,9 @@ impl Follower {
             }
             Phase::Listed => {
                 self.phase = Phase::Connecting;
-                Ok(Some(Change::ListEnds))
+                Ok(Some(Change::ListEnds(
+                    self.version.parse().unwrap_or_default(),
+                )))
             }
             Phase::Connecting => {
                 let request = Request::watch(&self.collection, &self.version, LENGTH);

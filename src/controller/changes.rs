@@ -3,7 +3,10 @@
 use futures::{StreamExt, stream};
 use tracing::info;
 
-use super::{Controller, Job, work::Cause};
+use super::{
+    Controller, Job,
+    work::{Cause, Work},
+};
 use crate::{
     Name,
     cluster::{
@@ -62,12 +65,12 @@ impl Controller {
                 Note::Attachment { name, anew } => self.revisit([name], anew),
                 Note::LetGo { handle } => {
                     let peers = self.cache.with_handle(&handle).map(|(name, _)| name);
-                    let held = peers.filter(|name| {
-                        self.work
-                            .get(*name)
-                            .is_some_and(|work| work.cause() == Cause::OldNode)
-                    });
-                    self.revisit(held.cloned().collect::<Vec<_>>(), false);
+                    // One that outwaited the old node was most likely refused for its sake.
+                    let is_held =
+                        |work: &Work| work.cause() == Cause::OldNode || work.progress.waited_out;
+                    let held =
+                        peers.filter(|name| self.work.get(*name).is_some_and(|work| is_held(work)));
+                    self.revisit(held.cloned().collect::<Vec<_>>(), true);
                 }
                 Note::Volume { name, anew } => {
                     self.revisit(

@@ -7,7 +7,7 @@ use tracing::{debug, trace};
 use super::{
     Controller, Job, TIDY_EVERY,
     outcomes::{Done, Reply, Sender},
-    plan::Action,
+    plan::{Action, class},
     work::State,
 };
 use crate::{
@@ -181,7 +181,7 @@ impl Controller {
         }
         trace!(attachment = &**name, ?errand, "Sending");
         let sender = self.mark_running(name, false)?;
-        self.requests.start(self.now);
+        self.requests.start(class(&errand), self.now);
         self.tasks.push(
             exchange
                 .map(|outcome| Done::Errand {
@@ -200,7 +200,7 @@ impl Controller {
         }
         if let Some(request) = self.events.next_request(self.now) {
             let api = self.api.clone();
-            self.requests.start(self.now);
+            self.requests.start(Class::Chore, self.now);
             self.tasks.push(
                 async move { Done::Event(api.send::<IgnoredAny>(&request).await.map(drop)) }
                     .boxed(),

@@ -8,6 +8,7 @@ use tracing::{debug, info};
 use super::{
     Controller,
     failures::Failure,
+    plan::class,
     volumes::VolumeDone,
     work::{Cause, State, Work},
 };
@@ -22,7 +23,7 @@ use crate::{
     },
     driver::{Call, CallError, PublishContext, Verb},
     handler::{Errand, Wait},
-    queue::{CallId, Lane, Verdict},
+    queue::{CallId, Class, Lane, Verdict},
     volume::SecretRef,
 };
 
@@ -64,7 +65,7 @@ impl Controller {
                 errand,
                 outcome,
             } => {
-                self.request_ended(outcome.as_ref().err());
+                self.request_ended(class(&errand), outcome.as_ref().err());
                 match outcome {
                     Ok(reply) => self.errand_succeeded(&sender, errand, reply),
                     Err(error) => self.errand_failed(&sender, &errand, &error),
@@ -82,7 +83,8 @@ impl Controller {
             }
             Done::Volume(done) => return self.volume_request_ended(done),
             Done::Event(outcome) => {
-                self.request_ended(outcome.as_ref().err());
+                // Events may have a rate limit of their own, which must not slow the work.
+                self.request_ended(Class::Chore, None);
                 self.events.written(outcome, self.now);
                 return self.schedule_events();
             }
@@ -91,9 +93,9 @@ impl Controller {
         self.advance(&sender.name);
     }
 
-    pub(super) fn request_ended(&mut self, error: Option<&ApiError>) {
+    pub(super) fn request_ended(&mut self, class: Class, error: Option<&ApiError>) {
         self.requests
-            .finish(error.and_then(ApiError::retry_after), self.now);
+            .finish(class, error.and_then(ApiError::retry_after), self.now);
     }
 
     /// The sender's work, if it still stands, with its step ended.
@@ -292,7 +294,8 @@ impl Controller {
             work.progress
                 .unpublished
                 .insert(call.node_id.clone(), Err(error));
-        } else if !(node_full && work.room_made) {
+        } else {
+            work.woken |= node_full && work.room_made;
             let cause = if node_full {
                 Cause::NodeFull
             } else {

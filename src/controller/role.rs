@@ -63,7 +63,7 @@ impl Role {
         let Some(seat) = &mut self.seat else {
             return pending().await;
         };
-        if seat.held.changed().await.is_err() {
+        if seat.term.changed().await.is_err() {
             pending().await
         }
     }
@@ -82,7 +82,7 @@ impl Role {
 impl Controller {
     pub(super) fn review_role(&mut self) {
         let may_step_down = self.step_down_at().is_some_and(|at| at <= self.now) && self.is_quiet();
-        let mut leading = true;
+        let (mut leading, mut handover) = (true, None);
         if let Some(seat) = &self.role.seat {
             // Only a replica that can work asks for the Lease, and a leader keeps it while it drains.
             let wanted = if self.role.leading {
@@ -90,16 +90,18 @@ impl Controller {
             } else {
                 self.driver.is_some() && !self.role.is_stopping()
             };
-            seat.wanted
-                .send_if_modified(|known| std::mem::replace(known, wanted) != wanted);
-            leading = wanted && *seat.held.borrow();
+            if seat
+                .wanted
+                .send_if_modified(|known| std::mem::replace(known, wanted) != wanted)
+            {
+                // What was known at the end of one term says nothing of the next.
+                seat.handover.send_replace(None);
+            }
+            let term = seat.term.borrow().filter(|_| wanted);
+            (leading, handover) = (term.is_some(), term.and_then(|term| term.handover));
         }
         match (std::mem::replace(&mut self.role.leading, leading), leading) {
-            (false, true) => {
-                // The watch may lag behind the last leader's writes, and only a list can tell.
-                self.cache.start_term();
-                self.watches.relist_attachments();
-            }
+            (false, true) if !self.cache.start_term(handover) => self.watches.relist_attachments(),
             (true, false) => self.step_down(),
             _ => {}
         }
@@ -126,6 +128,7 @@ impl Controller {
 
     fn step_down(&mut self) {
         warn!("The driver stays away; giving up the Lease");
+        self.hand_over();
         for name in self.work.keys().cloned().collect::<Vec<Name>>() {
             self.retire(&name);
         }
@@ -133,6 +136,13 @@ impl Controller {
             self.retire_volume(&name);
         }
         self.drift.cancel();
+    }
+
+    fn hand_over(&self) {
+        if let Some(seat) = &self.role.seat {
+            seat.handover
+                .send_replace(self.cache.attachments().known_until());
+        }
     }
 
     fn step_down_at(&self) -> Option<Instant> {
@@ -185,6 +195,9 @@ impl Controller {
         let release_lease = !(cut_off && self.role.leading);
         if !release_lease && self.role.seat.is_some() {
             warn!("A call was cut off and may still be at work; leaving the Lease to expire");
+        }
+        if self.role.leading {
+            self.hand_over();
         }
         Some(Parting {
             outcome: self.role.stop.take()?.outcome,

@@ -36,6 +36,16 @@ enum Errand {
     Release,
 }
 
+impl Errand {
+    fn class(self) -> Class {
+        if self == Self::Release {
+            Class::Chore
+        } else {
+            Class::Claim
+        }
+    }
+}
+
 pub(super) struct VolumeDone {
     name: Name,
     uid: Box<str>,
@@ -76,15 +86,7 @@ impl Controller {
             };
         }
         let lane = work.need.as_ref().map(|(_, lane)| lane.clone());
-        self.requests.push(
-            &job,
-            if errand == Errand::Release {
-                Class::Chore
-            } else {
-                Class::Claim
-            },
-            lane,
-        );
+        self.requests.push(&job, errand.class(), lane);
     }
 
     pub(super) fn retire_volume(&mut self, name: &Name) {
@@ -165,7 +167,7 @@ impl Controller {
                 .observe((self.now - since).as_secs_f64());
         }
         let (api, name) = (self.api.clone(), name.clone());
-        self.requests.start(self.now);
+        self.requests.start(errand.class(), self.now);
         self.tasks.push(
             async move {
                 Done::Volume(VolumeDone {
@@ -189,7 +191,7 @@ impl Controller {
             outcome,
         }: VolumeDone,
     ) {
-        self.request_ended(outcome.as_ref().err());
+        self.request_ended(errand.class(), outcome.as_ref().err());
         let settled = self.cache.end_fetch(&name);
         let error = match outcome {
             Ok(object) => {

@@ -10,7 +10,8 @@ use std::{
 };
 
 use futures::{FutureExt, future::BoxFuture};
-use hyper::client::conn::http2;
+use http_body_util::BodyExt;
+use hyper::{body::Incoming, client::conn::http2};
 use hyper_util::rt::{TokioExecutor, TokioIo};
 use tokio::net::UnixStream;
 use tonic::body::Body;
@@ -48,11 +49,25 @@ pub(super) async fn connect(path: PathBuf, fence: Fence) -> io::Result<Connectio
         .map_err(io::Error::other)?;
     let send = service_fn(move |request| {
         let reply = sender.clone().send_request(request);
-        async { Ok(reply.await.map_err(io::Error::other)?.map(Body::new)) }
+        async { reply.await.map(without_details).map_err(io::Error::other) }
     });
     Ok(Connection {
         channel: Channel::new(send),
         closed: tokio::spawn(connection).map(drop).boxed(),
+    })
+}
+
+/// CSI has no use for a status's details, and tonic panics on those that are not base64.
+fn without_details(mut reply: http::Response<Incoming>) -> http::Response<Body> {
+    const DETAILS: &str = "grpc-status-details-bin";
+    reply.headers_mut().remove(DETAILS);
+    reply.map(|body| {
+        Body::new(body.map_frame(|mut frame| {
+            frame
+                .trailers_mut()
+                .map(|trailers| trailers.remove(DETAILS));
+            frame
+        }))
     })
 }
 
@@ -72,4 +87,38 @@ fn explain(path: &Path, error: &io::Error) -> io::Error {
         );
     }
     io::Error::new(error.kind(), text)
+}
+
+#[cfg(test)]
+mod tests {
+    use std::{convert::Infallible, time::Duration};
+
+    use hyper::{server::conn::http2, service::service_fn};
+    use tokio::net::UnixListener;
+
+    use super::*;
+
+    #[tokio::test]
+    async fn a_status_with_damaged_details_is_an_ordinary_error() {
+        let folder = tempfile::tempdir().unwrap();
+        let path = folder.path().join("csi.sock");
+        let listener = UnixListener::bind(&path).unwrap();
+        let refuse = service_fn(|_| async {
+            let reply = http::Response::builder()
+                .header("grpc-status", 13)
+                .header("grpc-status-details-bin", "!!!");
+            Ok::<_, Infallible>(reply.body(Body::empty()).unwrap())
+        });
+        tokio::spawn(async move {
+            let io = TokioIo::new(listener.accept().await.unwrap().0);
+            http2::Builder::new(TokioExecutor::new())
+                .serve_connection(io, refuse)
+                .await
+        });
+        let error = crate::driver::identify(&path, Duration::from_secs(60))
+            .await
+            .err()
+            .unwrap();
+        assert!(error.to_string().contains("code = Internal"), "{error}");
+    }
 }

@@ -151,7 +151,7 @@ fn no_publish_before_both_finalizers() {
     cluster.expect("Hold the PV");
     cluster.pv("vol", json!({}), json!({}));
     cluster.expect("publish vol m1");
-    cluster.cache.start_term();
+    cluster.cache.start_term(None);
     cluster.expect("Hold the PV");
 }
 
@@ -302,4 +302,13 @@ fn detached_is_written_only_after_our_own_release() {
     cluster.expect("rest");
     cluster.progress.released = true;
     cluster.expect("MarkDetached");
+}
+
+#[test]
+fn a_driver_that_can_no_longer_unpublish_leaves_an_error_and_the_finalizer() {
+    let mut cluster = Cluster::new();
+    cluster.attachment("a", "n1", deleted(claimed(&["m1"])), true);
+    let attachment = cluster.cache.attachments().get("a").unwrap();
+    let step = super::trivial::Trivial.next_step(&cluster.cache, attachment, &cluster.progress);
+    assert!(matches!(step, Step::Fail(message) if message.contains("no longer offers")));
 }

@@ -15,7 +15,9 @@ impl Handler for Trivial {
     }
 
     fn next_step(&self, _: &Cache, attachment: &Attachment, _: &Progress) -> Step {
-        if attachment.attached || attachment.terminating {
+        if attachment.terminating && attachment.has_finalizer {
+            Step::Fail("the disk may be attached, but the driver no longer offers PUBLISH_UNPUBLISH_VOLUME; go back to a version that does".into())
+        } else if attachment.attached || attachment.terminating {
             Step::Rest
         } else {
             Step::Send(Errand::MarkAttached)

@@ -4,7 +4,7 @@
 //! other direction and for lanes that have nothing in flight.
 //!
 //! A call that is overdue while a later one succeeds hangs on its node, not in the driver. It then
-//! stops counting against the adaptive limit, and its lane is *sick*: it gets one trial at a time
+//! stops counting against the adaptive limit, and its lane is *sick*: it gets a few trials at a time
 //! until a call of its own succeeds. If overdue calls fill the limit, a *scout* goes past it to
 //! find that out. An explicit cap counts every call.
 
@@ -24,10 +24,14 @@ use super::{
 };
 use crate::{Direction, Name};
 
-/// A healthy lane's rank is its number of calls in flight.
+/// A lane's rank is one of these plus its calls in flight; for a sick lane, plus its trials.
 const IDLE: Rank = 0;
-const SICK: Rank = Rank::MAX - 1;
-const SICK_ON_TRIAL: Rank = Rank::MAX;
+const SICK: Rank = Rank::MAX / 2;
+/// A sick lane's trials at once, of first tries and of retries. Only some of its volumes may hang.
+const TRIALS: [usize; 2] = [8, 1];
+/// A lane can lack room that the next has only because its node is at its share. One node at most
+/// can be so under the limit, and one under the cap.
+const CANDIDATES: usize = 3;
 /// While retries wait, this many first tries go between two of them.
 const FIRST_TRIES_PER_RETRY: usize = 3;
 /// A driver that hangs altogether gets at most this many scouts within one timeout.
@@ -192,7 +196,10 @@ impl<K: Ord + Clone> Calls<K> {
                 .pick()
                 .or_else(scout)
                 .map(|(lane, retry)| (lane.clone(), retry))?;
-            let key = self.waiting[lane.direction as usize][usize::from(retry)].pop(&lane)?;
+            // Where calls hang, the oldest in line are the likeliest to hang too.
+            let newest = !retry && self.lanes.get(&lane).is_some_and(|state| state.sick);
+            let key =
+                self.waiting[lane.direction as usize][usize::from(retry)].pop(&lane, newest)?;
             if self.volumes.take(&key, &self.specs.get(&key)?.0) {
                 let (spec, _) = self.specs.remove(&key)?;
                 return Some((key, self.start(spec.clone(), now), spec));
@@ -286,8 +293,7 @@ impl<K: Ord + Clone> Calls<K> {
 
     fn rank_of(&self, lane: &Lane, retry: bool) -> Rank {
         match self.lanes.get(lane) {
-            Some(state) if state.sick && state.trials[usize::from(retry)] > 0 => SICK_ON_TRIAL,
-            Some(state) if state.sick => SICK,
+            Some(state) if state.sick => SICK + state.trials[usize::from(retry)],
             state => state.map_or(IDLE, |state| state.in_flight),
         }
     }
@@ -320,19 +326,26 @@ impl<K: Ord + Clone> Calls<K> {
                 [(false, SICK), (true, IDLE), (true, SICK), (false, IDLE)]
             };
             order.into_iter().find_map(|(retry, from)| {
-                let (rank, lane) =
-                    self.waiting[direction as usize][usize::from(retry)].first_from(from)?;
-                let has_room = match from {
-                    SICK => {
-                        rank == SICK
-                            && self.trials < self.limit.get()
-                            && self.fits_cap(lane, self.in_flight() - self.counted())
-                    }
-                    _ => rank < SICK && self.fits_limit(lane) && self.fits_cap(lane, rank),
+                let ranks = if from == SICK {
+                    SICK..SICK + TRIALS[usize::from(retry)]
+                } else {
+                    IDLE..SICK
                 };
-                has_room.then_some((lane, retry))
+                let mut lanes = self.waiting[direction as usize][usize::from(retry)]
+                    .ranked(ranks)
+                    .take(CANDIDATES);
+                lanes
+                    .find(|(rank, lane)| self.has_room(*rank, lane))
+                    .map(|(_, lane)| (lane, retry))
             })
         })
+    }
+
+    fn has_room(&self, rank: Rank, lane: &Lane) -> bool {
+        if rank < SICK {
+            return self.fits_limit(lane) && self.fits_cap(lane, rank);
+        }
+        self.trials < 2 * self.limit.get() && self.fits_cap(lane, self.in_flight() - self.counted())
     }
 
     /// The newest idle lane, as older ones may be more of the sick, and when it may go.
@@ -341,8 +354,11 @@ impl<K: Ord + Clone> Calls<K> {
             .into_iter()
             .flat_map(|retry| self.directions().map(|direction| (direction, retry)));
         let (lane, retry) = choices.find_map(|(direction, retry)| {
-            let lane = self.waiting[direction as usize][usize::from(retry)].last_of(IDLE)?;
-            self.fits_cap(lane, 0).then_some((lane, retry))
+            let idle = self.waiting[direction as usize][usize::from(retry)].ranked(IDLE..IDLE + 1);
+            idle.rev()
+                .take(CANDIDATES)
+                .find(|(_, lane)| self.fits_cap(lane, 0))
+                .map(|(_, lane)| (lane, retry))
         })?;
         let newest = self
             .flights

@@ -21,13 +21,28 @@ pub(crate) enum Class {
     Chore,
 }
 
+impl Class {
+    const ALL: [Self; 4] = [Self::Status, Self::Claim, Self::Read, Self::Chore];
+
+    /// In eighths of the bound, so that one slow kind of request cannot take every slot.
+    fn share(self) -> usize {
+        match self {
+            Self::Status => 7,
+            Self::Claim => 6,
+            Self::Read => 4,
+            Self::Chore => 4,
+        }
+    }
+}
+
 pub(crate) struct Requests<K> {
     /// A request for no node in particular has no lane.
     classes: [Turns<Option<Lane>, K>; 4],
     places: BTreeMap<K, (Class, Option<Lane>, u64)>,
     tickets: u64,
     turns: usize,
-    in_flight: usize,
+    /// By class.
+    in_flight: [usize; 4],
     bound: f64,
     paused_until: Instant,
     rate: Option<Bucket>,
@@ -65,7 +80,7 @@ impl<K: Ord + Clone> Requests<K> {
             places: BTreeMap::new(),
             tickets: 0,
             turns: 0,
-            in_flight: 0,
+            in_flight: [0; 4],
             bound: MAX_IN_FLIGHT,
             paused_until: now,
             rate: rate.map(|rate| Bucket::new(rate, now)),
@@ -102,25 +117,25 @@ impl<K: Ord + Clone> Requests<K> {
         } else {
             0
         };
-        let class = (first..4)
-            .chain(0..first)
-            .find(|&class| !self.classes[class].is_empty())?;
-        let lane = self.classes[class].first_from(0)?.1.clone();
-        let key = self.classes[class].pop(&lane)?;
+        let mut classes = Class::ALL.into_iter().cycle().skip(first).take(4);
+        let class = classes.find(|class| self.is_ready(*class))?;
+        let turns = &mut self.classes[class as usize];
+        let lane = turns.ranked(0..1).next()?.1.clone();
+        let key = turns.pop(&lane, false)?;
         self.places.remove(&key);
         Some(key)
     }
 
-    pub fn start(&mut self, now: Instant) {
-        self.in_flight += 1;
+    pub fn start(&mut self, class: Class, now: Instant) {
+        self.in_flight[class as usize] += 1;
         if let Some(bucket) = &mut self.rate {
             bucket.full_at = bucket.full_at.max(now) + bucket.interval;
         }
     }
 
     /// `retry_after` comes from a 429.
-    pub fn finish(&mut self, retry_after: Option<Duration>, now: Instant) {
-        self.in_flight = self.in_flight.saturating_sub(1);
+    pub fn finish(&mut self, class: Class, retry_after: Option<Duration>, now: Instant) {
+        self.in_flight[class as usize] -= 1;
         let Some(pause) = retry_after else {
             self.bound = (self.bound + self.bound.recip()).min(MAX_IN_FLIGHT);
             return;
@@ -135,8 +150,15 @@ impl<K: Ord + Clone> Requests<K> {
     /// When [`Self::next`] gives a key, unless it takes a [`Self::finish`].
     pub fn wake_at(&self) -> Option<Instant> {
         let token_at = self.rate.as_ref().and_then(Bucket::token_at);
-        let has_room = !self.places.is_empty() && self.in_flight < self.bound();
+        let has_room = Class::ALL.into_iter().any(|class| self.is_ready(class));
         has_room.then(|| self.paused_until.max(token_at.unwrap_or(self.paused_until)))
+    }
+
+    fn is_ready(&self, class: Class) -> bool {
+        let (bound, total) = (self.bound(), self.in_flight.iter().sum::<usize>());
+        self.has_waiting(class)
+            && total < bound
+            && self.in_flight[class as usize] < (bound * class.share()).div_ceil(8)
     }
 
     pub fn bound(&self) -> usize {
@@ -177,7 +199,12 @@ mod tests {
     }
 
     fn start_all(requests: &mut Requests<u32>, now: Instant) -> Vec<u32> {
-        std::iter::from_fn(|| requests.next(now).inspect(|_| requests.start(now))).collect()
+        std::iter::from_fn(|| {
+            requests
+                .next(now)
+                .inspect(|_| requests.start(Class::Claim, now))
+        })
+        .collect()
     }
 
     #[test]
@@ -190,9 +217,19 @@ mod tests {
         let started = start_all(&mut requests, now);
         assert_eq!(
             (&started[..4], started.len()),
-            (&[2002, 0, 2001, 1][..], 32)
+            (&[2002, 0, 2001, 1][..], 24)
         );
         assert!(started.contains(&2000));
+    }
+
+    #[test]
+    fn one_slow_class_leaves_room_for_the_others() {
+        let now = Instant::now();
+        let mut requests = filled(None, now);
+        start_all(&mut requests, now);
+        assert_eq!(requests.wake_at(), None);
+        requests.push(&2000, Class::Read, lane("other"));
+        assert_eq!(requests.next(now), Some(2000));
     }
 
     #[test]
@@ -200,13 +237,14 @@ mod tests {
         let (now, pause) = (Instant::now(), Duration::from_secs(2));
         let mut requests = filled(None, now);
         for _ in start_all(&mut requests, now) {
-            requests.finish(Some(pause), now);
+            requests.finish(Class::Claim, Some(pause), now);
         }
         assert_eq!(
             (requests.next(now), requests.wake_at()),
             (None, Some(now + pause))
         );
-        assert_eq!(start_all(&mut requests, now + pause).len(), 16);
+        assert_eq!(start_all(&mut requests, now + pause).len(), 12);
+        assert_eq!(requests.bound(), 16);
     }
 
     #[test]
@@ -223,7 +261,7 @@ mod tests {
         for tenth in 0..=100 {
             let now = start + Duration::from_millis(100 * tenth);
             for _ in start_all(&mut requests, now) {
-                requests.finish(None, now);
+                requests.finish(Class::Claim, None, now);
                 sent += 1;
             }
             assert!(requests.is_capped(now));

@@ -1,6 +1,9 @@
 //! Lanes that take turns: the lowest rank first, and in a ring within a rank.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    ops::Range,
+};
 
 pub(super) type Rank = usize;
 
@@ -55,26 +58,21 @@ impl<L: Ord + Clone, K: Ord + Clone> Turns<L, K> {
         }
     }
 
-    /// The lane whose turn it is, among those of this rank or above.
-    pub fn first_from(&self, rank: Rank) -> Option<(Rank, &L)> {
+    /// The lanes of these ranks, in the order of their turns.
+    pub fn ranked(&self, ranks: Range<Rank>) -> impl DoubleEndedIterator<Item = (Rank, &L)> {
         self.order
-            .range((rank, 0)..)
-            .next()
+            .range((ranks.start, 0)..(ranks.end, 0))
             .map(|(place, lane)| (place.0, lane))
     }
 
-    /// The lane that joined this rank's ring last.
-    pub fn last_of(&self, rank: Rank) -> Option<&L> {
-        self.order
-            .range((rank, 0)..=(rank, u64::MAX))
-            .next_back()
-            .map(|(_, lane)| lane)
-    }
-
-    /// Takes the lane's oldest key, and sends the lane to the back of its ring.
-    pub fn pop(&mut self, lane: &L) -> Option<K> {
+    /// Takes the lane's oldest or newest key, and sends the lane to the back of its ring.
+    pub fn pop(&mut self, lane: &L, newest: bool) -> Option<K> {
         let line = self.lanes.get_mut(lane)?;
-        let (_, key) = line.waiting.pop_first()?;
+        let (_, key) = if newest {
+            line.waiting.pop_last()
+        } else {
+            line.waiting.pop_first()
+        }?;
         self.order.remove(&line.place);
         if line.waiting.is_empty() {
             self.lanes.remove(lane);

@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::Result;
 use mock_driver::{Driver, Status, Verb};
-use testbed::{Fault, Process, Proxy, Sidecar, Signal, User};
+use testbed::{Cluster, Fault, Options, Process, Proxy, Sidecar, Signal, User};
 
 use crate::world::{Gate, Http, LONG_LEASE, World, settle};
 
@@ -212,4 +212,35 @@ async fn a_leader_that_cannot_renew_exits() -> Result<()> {
         leader.log_tail(1)
     );
     Ok(())
+}
+
+#[tokio::test]
+#[ignore = "needs namespaces"]
+async fn after_a_clean_handover_the_warm_cache_needs_no_new_list() -> Result<()> {
+    // A cluster of its own, where no other test's events can outrun the standby's watch.
+    let cluster = Cluster::start(Options::default()).await?;
+    let w = World::on(&cluster)?;
+    let first = leader(&w, &[]).await?;
+    let lists_hang = Arc::new(AtomicBool::new(false));
+    let hang = lists_hang.clone();
+    let proxy = Proxy::start(w.cluster, User::Stock, move |_, path| {
+        if path.contains("limit=") && hang.load(Ordering::Relaxed) {
+            Fault::Hang
+        } else {
+            Fault::None
+        }
+    })
+    .await?;
+    let http = Http::new()?;
+    w.spawn(
+        replica(&w, "second")
+            .kubeconfig(proxy.kubeconfig())
+            .args([http.flag()]),
+    )?;
+    http.answers("/readyz", 200).await?;
+    lists_hang.store(true, Ordering::Relaxed);
+    first.signal(Signal::TERM)?;
+    w.led_by("second").await?;
+    w.attach("a", "warm").await?;
+    w.attached("a").await
 }

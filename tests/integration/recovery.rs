@@ -180,3 +180,51 @@ async fn after_the_old_node_wait_the_driver_decides() -> Result<()> {
     assert!(w.exists(ATTACHMENTS, "warm").await?);
     Ok(())
 }
+
+#[tokio::test]
+async fn a_publish_refused_for_the_old_nodes_sake_wakes_when_that_lets_go() -> Result<()> {
+    let w = World::new().await?;
+    w.start(&["--old-node-wait=0", NO_RETRY[0], NO_RETRY[1]])?;
+    w.warm().await?;
+    w.driver
+        .script(async |_, _| Err(Status::failed_precondition("attached elsewhere")));
+    w.node("n2").await?;
+    w.va("moved", "warm", "n2").await?;
+    w.error("moved", "attachError").await?;
+    w.driver.clear_script();
+    w.detach("warm").await?;
+    w.attached("moved").await
+}
+
+#[tokio::test]
+async fn a_slot_freed_during_a_refused_publish_is_not_missed() -> Result<()> {
+    let w = World::new().await?;
+    w.start(&NO_RETRY)?;
+    w.warm().await?;
+    let (answer, answered) = tokio::sync::watch::channel(false);
+    w.driver.script(move |call, _| {
+        let mut answered = answered.clone();
+        async move {
+            if call.verb == Verb::Unpublish || *answered.borrow() {
+                return Ok(());
+            }
+            let _ = answered.changed().await;
+            Err(Status::resource_exhausted("no free slot"))
+        }
+    });
+    w.attach("a", "warm").await?;
+    w.called(Verb::Publish, 1).await?;
+    w.detach("warm").await?;
+    w.gone("warm").await?;
+    answer.send(true)?;
+    w.attached("a").await?;
+    assert!(
+        w.writes_to("a")?
+            .iter()
+            .filter(|path| path.contains("/status"))
+            .count()
+            > 1,
+        "the refusal was not written"
+    );
+    Ok(())
+}

@@ -4,6 +4,7 @@
 //! unchanged for its duration.
 
 mod candidate;
+mod handover;
 
 use std::{sync::Arc, time::Duration};
 
@@ -32,7 +33,15 @@ use crate::{config::Election, fence::Fence, telemetry::Telemetry};
 pub(crate) struct Seat {
     /// Whether to hold the Lease. Clear it only when no call or write is under way.
     pub wanted: watch::Sender<bool>,
-    pub held: watch::Receiver<bool>,
+    pub term: watch::Receiver<Option<Term>>,
+    /// What to leave for the successor at the next release. See [`Term::handover`].
+    pub handover: watch::Sender<Option<u64>>,
+}
+
+#[derive(Clone, Copy)]
+pub(crate) struct Term {
+    /// The newest `resourceVersion` of an attachment that the last leader knew of, if it said.
+    pub handover: Option<u64>,
 }
 
 #[derive(Debug, thiserror::Error)]
@@ -52,7 +61,8 @@ pub(crate) struct Elector {
     fence: Fence,
     telemetry: Arc<Telemetry>,
     wanted: watch::Receiver<bool>,
-    held: watch::Sender<bool>,
+    term: watch::Sender<Option<Term>>,
+    handover: watch::Receiver<Option<u64>>,
     /// The Lease as last read or written; `None` if there is none.
     lease: Option<Lease>,
     /// When another holder's claim runs out.
@@ -70,7 +80,8 @@ impl Elector {
         telemetry: Arc<Telemetry>,
     ) -> (Self, Seat) {
         let (want, wanted) = watch::channel(false);
-        let (held, hold) = watch::channel(false);
+        let (term, seat_term) = watch::channel(None);
+        let (seat_handover, handover) = watch::channel(None);
         let collection = format!(
             "/apis/coordination.k8s.io/v1/namespaces/{}/leases",
             names::escape(&candidate.namespace)
@@ -85,7 +96,8 @@ impl Elector {
             fence,
             telemetry,
             wanted,
-            held,
+            term,
+            handover,
             lease: None,
             free_at: Instant::now(),
         };
@@ -93,7 +105,8 @@ impl Elector {
             elector,
             Seat {
                 wanted: want,
-                held: hold,
+                term: seat_term,
+                handover: seat_handover,
             },
         )
     }
@@ -112,10 +125,12 @@ impl Elector {
                 sleep(self.election.retry_period / 20).await;
                 continue;
             };
-            if let Some(since) = self.campaign(&mut changes).await {
+            if let Some((since, term)) = self.campaign(&mut changes).await {
+                self.fence.hold_until(since + self.work_time());
+                self.term.send_replace(Some(term));
                 let led = self.lead(since, &mut changes).await;
                 self.telemetry.set_lease_deadline(None);
-                self.held.send_replace(false);
+                self.term.send_replace(None);
                 led?;
                 self.fence.close();
                 self.release().await;
@@ -125,7 +140,7 @@ impl Elector {
     }
 
     /// Gives the time at which the winning write was sent, or `None` once the Lease is not wanted.
-    async fn campaign(&mut self, changes: &mut Changes<wire::Any>) -> Option<Instant> {
+    async fn campaign(&mut self, changes: &mut Changes<wire::Any>) -> Option<(Instant, Term)> {
         info!(
             lease = self.name,
             namespace = self.candidate.namespace,
@@ -136,7 +151,7 @@ impl Elector {
         loop {
             let period = self.election.retry_period;
             let again = match timeout(self.work_time(), self.try_to_acquire()).await {
-                Ok(Ok(Some(since))) => return Some(since),
+                Ok(Ok(Some(won))) => return Some(won),
                 // The watch is only a hint, so a standby also polls.
                 Ok(Ok(None)) => self.free_at.min(Instant::now() + period),
                 Ok(Err(error)) if error.kind == ErrorKind::Conflict => Instant::now() + period / 50,
@@ -160,14 +175,15 @@ impl Elector {
         }
     }
 
-    async fn try_to_acquire(&mut self) -> Result<Option<Instant>, ApiError> {
+    async fn try_to_acquire(&mut self) -> Result<Option<(Instant, Term)>, ApiError> {
         self.read().await?;
         let sent = Instant::now();
         if sent < self.free_at {
             return Ok(None);
         }
+        let handover = self.lease.as_ref().and_then(handover::read);
         self.write(self.claimed()).await?;
-        Ok(Some(sent))
+        Ok(Some((sent, Term { handover })))
     }
 
     async fn lead(
@@ -178,8 +194,7 @@ impl Elector {
         info!(lease = self.name, "Leading");
         let mut wanted = self.wanted.clone();
         let work_time = self.work_time();
-        self.fence.hold_until(renewed + work_time);
-        self.held.send_replace(true);
+
         loop {
             let deadline = renewed + work_time;
             self.telemetry
@@ -313,7 +328,9 @@ impl Elector {
             .labels
             .get_or_insert_default()
             .extend(self.election.labels.clone());
+        let is_release = spec.holder_identity.as_deref() == Some("");
         lease.spec = Some(spec);
+        handover::write(&mut lease, self.handover.borrow().filter(|_| is_release));
         let body = serde_json::to_value(lease).unwrap_or_default();
         let request = match self.lease {
             Some(_) => Request::update(self.path(), &body),

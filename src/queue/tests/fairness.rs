@@ -104,6 +104,31 @@ fn an_aborted_that_our_overlap_drew_ends_overlapping() {
     );
 }
 
+#[test]
+fn a_node_at_its_share_does_not_block_the_nodes_behind_it() {
+    let (mut calls, now) = (capped(10), Instant::now());
+    (0..20).for_each(|key| calls.push(&key, spec(key, 0, Detach)));
+    start_all(&mut calls, now);
+    calls.push(&98, spec(98, 0, Attach));
+    calls.push(&99, spec(99, 1, Attach));
+    assert_eq!(calls.next(now).unwrap().0, 99);
+}
+
+#[test]
+fn a_healthy_volume_on_a_sick_node_goes_ahead_of_the_hung_ones() {
+    let (mut calls, start) = (Calls::new(None, Duration::from_secs(15)), Instant::now());
+    (0..100).for_each(|key| calls.push(&key, spec(key, 0, Detach)));
+    start_all(&mut calls, start);
+    let later = start + Duration::from_secs(2);
+    calls.push(&100, spec(100, 1, Attach));
+    let (_, elsewhere, _) = calls.next(later).unwrap();
+    calls.finish(elsewhere, Verdict::Succeeded, later);
+    let trials = start_all(&mut calls, later);
+    calls.push(&101, spec(101, 0, Detach));
+    calls.finish(trials[0].1, Verdict::Overloaded, later);
+    assert_eq!(calls.next(later).unwrap().0, 101);
+}
+
 proptest! {
     #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), cases: 128, ..ProptestConfig::default() })]
 

@@ -14,7 +14,7 @@ use crate::{fence::Fence, text};
 
 const TIMEOUT: Duration = Duration::from_secs(30);
 /// Small pages keep the peak of memory low while a large cluster is listed.
-const PAGE_SIZE: usize = 250;
+const PAGE_SIZE: usize = 128;
 /// Far above a full page of the largest objects that clusters hold.
 const MAX_REPLY: usize = 256 << 20;
 const MAX_RETRY_AFTER: Duration = Duration::from_secs(60);

@@ -15,7 +15,11 @@ use super::{
     watch::Change,
     wire,
 };
-use crate::{Name, index::Index, volume::Volume};
+use crate::{
+    Name,
+    index::Index,
+    volume::{Sharing, Volume},
+};
 
 pub(crate) struct Cache {
     driver: Name,
@@ -28,6 +32,7 @@ pub(crate) struct Cache {
     by_handle: Index,
     /// PVs being fetched, whose deletion has not been seen meanwhile.
     fetching: BTreeSet<Name>,
+    sharing: Sharing,
     notes: Vec<Note>,
 }
 
@@ -65,6 +70,7 @@ impl Cache {
             by_volume: Index::default(),
             by_handle: Index::default(),
             fetching: BTreeSet::new(),
+            sharing: Sharing::default(),
             notes: Vec::new(),
         }
     }
@@ -355,7 +361,13 @@ impl Cache {
             || spec.driver() == Some(&self.driver)
             || meta.finalizers.contains(&self.finalizer);
         let displaced = if ours {
-            let volume = PersistentVolume::new(&meta, spec, &self.driver, &self.finalizer);
+            let volume = PersistentVolume::new(
+                &meta,
+                spec,
+                &self.driver,
+                &self.finalizer,
+                &mut self.sharing,
+            );
             Some(
                 self.volumes
                     .put(named.unwrap_or(name), &meta, origin, volume),

@@ -12,7 +12,7 @@ use super::{
 };
 use crate::{
     Direction, Name,
-    volume::{PvMeta, Volume, VolumeError, VolumeSpec},
+    volume::{PvMeta, Sharing, Volume, VolumeError, VolumeSpec},
 };
 
 const MIGRATED_TO: &str = "pv.kubernetes.io/migrated-to";
@@ -184,7 +184,13 @@ impl Claim {
 }
 
 impl PersistentVolume {
-    pub fn new(meta: &Meta, spec: VolumeSpec, driver: &str, finalizer: &str) -> Self {
+    pub fn new(
+        meta: &Meta,
+        spec: VolumeSpec,
+        driver: &str,
+        finalizer: &str,
+        sharing: &mut Sharing,
+    ) -> Self {
         let unmigrated = spec.is_in_tree()
             && meta
                 .annotations
@@ -202,7 +208,9 @@ impl PersistentVolume {
             annotations: &meta.annotations,
         };
         Self {
-            volume: Volume::from_pv(pv, spec).map(Arc::new).map_err(Box::new),
+            volume: Volume::from_pv(pv, spec)
+                .map(|volume| sharing.share(volume))
+                .map_err(Box::new),
             terminating: meta.deletion_timestamp.is_some(),
             has_finalizer: meta.finalizers.iter().any(|name| name == finalizer),
             confirmed: false,

@@ -274,7 +274,7 @@ pub(super) const GROUPS: &[Group] = &[
                 name: "v",
                 value: "level",
                 default: "0",
-                help: "Verbosity: 2 logs each attach and detach, 4 each step, 5 each gRPC \
+                help: "Verbosity: 2 adds each call to the driver, 4 each step, 5 each gRPC \
                        message.",
                 set: |given, value| store(&mut given.logging.verbosity, values::level(value)),
             },

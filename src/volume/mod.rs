@@ -2,6 +2,7 @@
 
 mod gce;
 mod in_tree;
+mod sharing;
 mod spec;
 #[cfg(test)]
 mod tests;
@@ -9,6 +10,7 @@ mod tests;
 use std::{borrow::Cow, collections::BTreeMap, sync::Arc};
 
 use serde::{Deserialize, Serialize};
+pub(crate) use sharing::Sharing;
 
 use self::spec::{CsiSource, Mode};
 pub(crate) use self::{in_tree::has_in_tree_plugin, spec::VolumeSpec};
@@ -23,9 +25,9 @@ pub(crate) struct Volume {
     pub read_only: bool,
     pub block: bool,
     /// Empty when the volume names none.
-    pub fs_type: Box<str>,
+    pub fs_type: Arc<str>,
     pub mount_options: Box<[Box<str>]>,
-    pub context: Box<[(Box<str>, Box<str>)]>,
+    pub context: Arc<[(Box<str>, Box<str>)]>,
     /// Translated from an in-tree source.
     pub migrated: bool,
 }

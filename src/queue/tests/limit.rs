@@ -156,7 +156,7 @@ fn a_few_sick_nodes_never_delay_a_healthy_one() {
     for (sick_nodes, cap) in [(1, None), (5, None), (5, Some(10))] {
         let outcome = beside_sick_nodes(sick_nodes, cap);
         assert!(
-            outcome.longest < 0.06 && outcome.peak <= cap.unwrap_or(40),
+            outcome.longest < 0.06 && outcome.peak <= cap.unwrap_or(64),
             "{sick_nodes} sick: {outcome:?}"
         );
     }

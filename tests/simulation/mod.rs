@@ -23,6 +23,7 @@ mod logs;
 mod object;
 mod patch;
 mod ports;
+mod regressions;
 mod replicas;
 mod rules;
 mod runner;

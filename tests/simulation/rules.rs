@@ -393,7 +393,9 @@ impl World {
         if place.node_id.is_empty()
             || self.cluster.disks[&place.handle].has_secret != call.has_secret
         {
-            self.fail(format!("rule 8: a call for {place} lacks its ID or Secret"));
+            self.fail(format!(
+                "rule 8: a call for {place} has no node ID, or not the Secret of its disk"
+            ));
         }
     }
 

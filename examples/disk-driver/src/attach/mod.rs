@@ -9,10 +9,11 @@ mod tests;
 mod view;
 
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 
-use self::recent::{Direction, Recent};
+use self::recent::{Effect, Recent, Request};
 use self::view::{State, View};
-use crate::backend::{Backend, Detach, Device, Host, Step, Wanted};
+use crate::backend::{Backend, Detach, Device, Direction, Host, Step, Wanted};
 use crate::deadline::{Check, Deadline};
 use crate::error::{Kind, Result};
 use crate::host;
@@ -32,8 +33,12 @@ pub struct Job<'a, B: Backend> {
 }
 
 impl<B: Backend> Job<'_, B> {
-    fn pair(&self) -> String {
-        format!("{} {}", self.volume, self.node)
+    fn request(&self, direction: Direction) -> Request {
+        Request {
+            volume: self.volume.to_string(),
+            node: self.node.to_string(),
+            direction,
+        }
     }
 }
 
@@ -82,19 +87,39 @@ impl<B: Backend> Attacher<B> {
 
     pub async fn unpublish(&self, job: &Job<'_, B>) -> Result<()> {
         let first = self.ask(job).await.map(|view| view.state(job.node));
-        let answer = match first {
-            Some(State::Detached) if self.recent.is_complete() => Detach::NothingToDetach,
-            Some(State::Changing(Step::Detaching)) => Detach::Accepted,
-            _ => self.request_detach(job).await?,
+        let needs_request = match first {
+            Some(State::Detached | State::Changing(Step::Detaching)) => !self.recent.is_complete(),
+            _ => true,
         };
-        if answer == Detach::Accepted {
-            self.await_detached(job).await?;
-        } else if self.attach_turns_up(job).await? {
-            self.request_detach(job).await?;
-            self.await_detached(job).await?;
+        let accepted = needs_request && self.request_detach(job).await? == Detach::Accepted;
+        if !accepted {
+            self.await_hidden(job, Direction::Attach).await?;
         }
+        self.await_detached(job, accepted).await?;
         self.await_paths_gone(job, first).await?;
         self.observe(job, Step::Detached).await
+    }
+
+    /// Unpublishes from the nodes that the disk lists, and those that it may not list yet.
+    pub async fn unpublish_everywhere(&self, volume: &B::Volume, deadline: Deadline) -> Result<()> {
+        let recent = self.recent.nodes(&volume.to_string());
+        let disk = deadline.retry(|| self.backend.disk(volume)).await?;
+        let listed = disk.into_iter().flat_map(|disk| disk.attachments);
+        let mut nodes: Vec<_> = listed.map(|each| each.node).collect();
+        for node in recent.iter().filter_map(|node| node.parse().ok()) {
+            if !nodes.contains(&node) {
+                nodes.push(node);
+            }
+        }
+        for node in &nodes {
+            self.unpublish(&Job {
+                volume,
+                node,
+                deadline,
+            })
+            .await?;
+        }
+        Ok(())
     }
 
     async fn look(&self, job: &Job<'_, B>) -> Result<View<B::Node>> {
@@ -120,6 +145,12 @@ impl<B: Backend> Attacher<B> {
             .await
     }
 
+    async fn await_hidden(&self, job: &Job<'_, B>, direction: Direction) -> Result<()> {
+        job.deadline
+            .retry(|| self.backend.await_hidden(job.node, direction))
+            .await
+    }
+
     /// The state in `view`, or an error if Publish can only fail.
     async fn judge(&self, job: &Job<'_, B>, access: Access, view: &View<B::Node>) -> Result<State> {
         view.check_publishable(job.volume, job.node, access == Access::Shared)?;
@@ -127,7 +158,12 @@ impl<B: Backend> Attacher<B> {
         if let State::Changing(step) = state {
             self.observe(job, step).await?;
         }
-        Ok(state)
+        Ok(match state {
+            State::Attached(_) if self.recent.has(&job.request(Direction::Detach)) => {
+                State::Disputed("a recent detach does not show yet".into())
+            }
+            state => state,
+        })
     }
 
     /// Lets an attach or detach that is under way end. Returns the device if that leaves one.
@@ -137,41 +173,46 @@ impl<B: Backend> Attacher<B> {
         access: Access,
         first: &View<B::Node>,
     ) -> Result<Option<Device>> {
-        let at_rest = |state| match state {
-            State::Detached => Check::Done(None),
-            State::Attached(_) if self.recent.last(&job.pair()) == Some(Direction::Detach) => {
-                Check::Pending("a recent detach does not show yet".into())
-            }
-            State::Attached(device) => Check::Done(Some(device)),
-            state => Check::Pending(state.to_string()),
-        };
-        if let Check::Done(device) = at_rest(self.judge(job, access, first).await?) {
-            return Ok(device);
+        match self.judge(job, access, first).await? {
+            State::Detached | State::OnlyOnMachine => return Ok(None),
+            _ => self.await_hidden(job, Direction::Detach).await?,
         }
         let check = || async {
-            Ok(at_rest(
-                self.judge(job, access, &self.look(job).await?).await?,
-            ))
+            Ok(
+                match self.judge(job, access, &self.look(job).await?).await? {
+                    State::Detached | State::OnlyOnMachine => Check::Done(None),
+                    State::Attached(device) => Check::Done(Some(device)),
+                    state => Check::Pending(state.to_string()),
+                },
+            )
         };
         job.deadline.poll(check).await
     }
 
     /// Returns the device path to expect, which is unknown if the disk was attached already.
     async fn request_attach(&self, job: &Job<'_, B>, access: Access) -> Result<Option<String>> {
-        let attach = || {
-            self.backend
-                .attach(job.volume, job.node, access != Access::ReadWrite)
+        let attach = || async {
+            let attempt = self.recent.begin(job.request(Direction::Attach));
+            let read_only = access != Access::ReadWrite;
+            let result = self.backend.attach(job.volume, job.node, read_only).await;
+            attempt.end(match &result {
+                Ok(_) => Effect::Accepted,
+                Err(error) if error.kind == Kind::InUse || error.kind.leaves_doubt() => {
+                    Effect::Unknown
+                }
+                Err(_) => Effect::None,
+            });
+            result
         };
-        let outcome = match job.deadline.retry(attach).await {
-            Ok(path) => Ok(Some(path)),
+        match job.deadline.retry(attach).await {
             // To this node, if the reply to an earlier try was lost. The next look tells.
             // Among readers it would not, as other nodes are expected there.
-            Err(error) if error.kind == Kind::InUse && access != Access::Shared => Ok(None),
-            Err(error) if error.kind == Kind::InUse || error.kind.leaves_doubt() => Err(error),
-            Err(error) => return Err(error),
-        };
-        self.recent.note(job.pair(), Direction::Attach);
-        outcome
+            Err(error) if error.kind == Kind::InUse && access != Access::Shared => {
+                self.await_hidden(job, Direction::Detach).await?;
+                Ok(None)
+            }
+            result => result.map(Some),
+        }
     }
 
     async fn await_attached(
@@ -198,43 +239,37 @@ impl<B: Backend> Attacher<B> {
     }
 
     async fn request_detach(&self, job: &Job<'_, B>) -> Result<Detach> {
-        let result = job
-            .deadline
-            .retry(|| self.backend.detach(job.volume, job.node))
-            .await;
-        match &result {
-            Ok(Detach::Accepted) => self.recent.note(job.pair(), Direction::Detach),
-            // It may have happened, but that does not end the doubt about a recent attach.
-            Err(error) if error.kind.leaves_doubt() && self.recent.last(&job.pair()).is_none() => {
-                self.recent.note(job.pair(), Direction::Detach);
-            }
-            _ => {}
-        }
-        result
+        let detach = || async {
+            let attempt = self.recent.begin(job.request(Direction::Detach));
+            let result = self.backend.detach(job.volume, job.node).await;
+            attempt.end(match &result {
+                Ok(Detach::Accepted) => Effect::Accepted,
+                Err(error) if error.kind.leaves_doubt() => Effect::Unknown,
+                _ => Effect::None,
+            });
+            result
+        };
+        job.deadline.retry(detach).await
     }
 
-    /// Whether a disk that seemed detached is attached after all, by a request that did not show.
-    async fn attach_turns_up(&self, job: &Job<'_, B>) -> Result<bool> {
-        job.deadline
-            .retry(|| self.backend.await_hidden_attaches(job.node))
-            .await?;
+    /// Until a detach is `accepted`, one is requested whenever the disk turns up.
+    async fn await_detached(&self, job: &Job<'_, B>, accepted: bool) -> Result<()> {
+        let accepted = AtomicBool::new(accepted);
         let check = || async {
-            let in_doubt = self.recent.last(&job.pair()) == Some(Direction::Attach);
+            let in_doubt = self.recent.has(&job.request(Direction::Attach));
             Ok(match self.look(job).await?.state(job.node) {
                 State::Detached if in_doubt => {
                     Check::Pending("a recent attach does not show yet".into())
                 }
-                state => Check::Done(state != State::Detached),
-            })
-        };
-        job.deadline.poll(check).await
-    }
-
-    async fn await_detached(&self, job: &Job<'_, B>) -> Result<()> {
-        let check = || async {
-            Ok(match self.look(job).await?.state(job.node) {
                 State::Detached => Check::Done(()),
-                state => Check::Pending(state.to_string()),
+                state => {
+                    let is_leaving = state == State::Changing(Step::Detaching) && !in_doubt;
+                    if !is_leaving && !accepted.load(Ordering::Relaxed) {
+                        let answer = self.request_detach(job).await?;
+                        accepted.store(answer == Detach::Accepted, Ordering::Relaxed);
+                    }
+                    Check::Pending(state.to_string())
+                }
             })
         };
         job.deadline.poll(check).await
@@ -259,10 +294,11 @@ impl<B: Backend> Attacher<B> {
             partition: None,
         };
         let check = || async {
-            Ok(match host::find(host, &wanted).await? {
-                None => Check::Done(()),
-                Some(path) => Check::Pending(format!("{} still exists", path.display())),
-            })
+            match host::find(host, &wanted).await {
+                Ok(Some(path)) => Ok(Check::Pending(format!("{} still exists", path.display()))),
+                Err(error) if error.kind != Kind::NotFound => Err(error),
+                _ => Ok(Check::Done(())),
+            }
         };
         job.deadline.poll(check).await
     }

@@ -9,25 +9,35 @@ use std::time::Duration;
 
 use tokio::time::Instant;
 
+use crate::backend::Direction;
 use crate::locks::lock;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Direction {
-    Attach,
-    Detach,
+#[derive(Clone, PartialEq, Eq, Hash)]
+pub struct Request {
+    pub volume: String,
+    pub node: String,
+    pub direction: Direction,
 }
 
-#[derive(Clone, Copy)]
-struct Request {
-    direction: Direction,
-    at: Instant,
+/// What became of one try.
+pub enum Effect {
+    None,
+    /// It may have been carried out, which settles nothing about the opposite request.
+    Unknown,
+    Accepted,
 }
 
-/// The last request for each pair of volume and node.
 pub struct Recent {
     stale_for: Duration,
     started: Instant,
-    requests: Mutex<HashMap<String, Request>>,
+    requests: Mutex<HashMap<Request, Instant>>,
+}
+
+/// A try under way. It is noted when dropped, so also when a deadline cuts it off.
+pub struct Try<'a> {
+    recent: &'a Recent,
+    request: Request,
+    effect: Effect,
 }
 
 impl Recent {
@@ -44,21 +54,47 @@ impl Recent {
         self.started.elapsed() >= self.stale_for
     }
 
-    pub fn last(&self, pair: &str) -> Option<Direction> {
-        let request = *lock(&self.requests).get(pair)?;
-        (request.at.elapsed() < self.stale_for).then_some(request.direction)
+    pub fn has(&self, request: &Request) -> bool {
+        lock(&self.requests)
+            .get(request)
+            .is_some_and(|at| at.elapsed() < self.stale_for)
     }
 
-    /// Notes a request that has taken effect, or still may.
-    pub fn note(&self, pair: String, direction: Direction) {
-        let mut requests = lock(&self.requests);
-        requests.retain(|_, request| request.at.elapsed() < self.stale_for);
-        requests.insert(
-            pair,
-            Request {
-                direction,
-                at: Instant::now(),
-            },
-        );
+    /// The nodes that recent requests for `volume` named.
+    pub fn nodes(&self, volume: &str) -> Vec<String> {
+        lock(&self.requests)
+            .iter()
+            .filter(|(request, at)| request.volume == volume && at.elapsed() < self.stale_for)
+            .map(|(request, _)| request.node.clone())
+            .collect()
+    }
+
+    pub fn begin(&self, request: Request) -> Try<'_> {
+        Try {
+            recent: self,
+            request,
+            effect: Effect::Unknown,
+        }
+    }
+}
+
+impl Try<'_> {
+    pub fn end(mut self, effect: Effect) {
+        self.effect = effect;
+    }
+}
+
+impl Drop for Try<'_> {
+    fn drop(&mut self) {
+        let mut requests = lock(&self.recent.requests);
+        requests.retain(|_, at| at.elapsed() < self.recent.stale_for);
+        match self.effect {
+            Effect::None => return,
+            Effect::Unknown => {}
+            Effect::Accepted => requests.retain(|other, _| {
+                other.volume != self.request.volume || other.node != self.request.node
+            }),
+        }
+        requests.insert(self.request.clone(), Instant::now());
     }
 }

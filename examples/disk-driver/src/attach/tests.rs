@@ -48,6 +48,9 @@ const NEW: Read = At("/dev/new");
 struct Scripted {
     reads: Mutex<VecDeque<Read>>,
     attach_fails: Mutex<Option<Kind>>,
+    /// These come first, each once.
+    attach_errors: Mutex<VecDeque<Kind>>,
+    detach_answers: Mutex<VecDeque<Result<Detach>>>,
     requests: Mutex<Vec<&'static str>>,
 }
 
@@ -111,6 +114,9 @@ impl Backend for Scripted {
 
     async fn attach(&self, _: &Name, _: &Name, _: bool) -> Result<String> {
         self.requests.lock().unwrap().push("attach");
+        if let Some(kind) = self.attach_errors.lock().unwrap().pop_front() {
+            return Err(kind.error("no"));
+        }
         self.attach_fails
             .lock()
             .unwrap()
@@ -119,7 +125,8 @@ impl Backend for Scripted {
 
     async fn detach(&self, _: &Name, _: &Name) -> Result<Detach> {
         self.requests.lock().unwrap().push("detach");
-        Ok(Detach::Accepted)
+        let answer = self.detach_answers.lock().unwrap().pop_front();
+        answer.unwrap_or(Ok(Detach::Accepted))
     }
 
     async fn resolve(&self, _: &str, _: Option<&Name>) -> Result<Name> {
@@ -150,6 +157,13 @@ impl Rig {
         Self(Attacher::new(Arc::default(), None), Name("here".into()))
     }
 
+    /// One that has run for long enough to know all recent requests.
+    async fn settled() -> Self {
+        let rig = Self::new();
+        tokio::time::sleep(Scripted::FEATURES.stale_for).await;
+        rig
+    }
+
     fn job(&self, reads: &[Read]) -> Job<'_, Scripted> {
         *self.0.backend.reads.lock().unwrap() = reads.iter().copied().collect();
         Job {
@@ -178,7 +192,8 @@ impl Rig {
 
 #[tokio::test(start_paused = true)]
 async fn publish_succeeds_only_when_both_accounts_show_the_device() {
-    let cases: [(&[Read], _, _); 10] = [
+    let cases: [(&[Read], _, _); 11] = [
+        (&[MachineOnly, NEW], Ok("/dev/new"), "attach"),
         (&[At("/dev/old")], Ok("/dev/old"), ""),
         (
             &[Detached, Detached, Attaching, DiskOnly, NEW],
@@ -219,8 +234,7 @@ async fn unpublish_succeeds_only_when_neither_account_shows_the_disk() {
         (&[NEW, MachineOnly], Err(Kind::TimedOut), "detach"),
     ];
     for (case, (reads, expected, requests)) in cases.into_iter().enumerate() {
-        let rig = Rig::new();
-        tokio::time::sleep(Scripted::FEATURES.stale_for).await;
+        let rig = Rig::settled().await;
         assert_eq!(rig.unpublish(reads).await, expected, "case {case}");
         assert_eq!(rig.requests(), requests, "case {case}");
     }
@@ -228,8 +242,7 @@ async fn unpublish_succeeds_only_when_neither_account_shows_the_disk() {
 
 #[tokio::test(start_paused = true)]
 async fn a_read_from_before_our_last_request_is_not_believed() {
-    let rig = Rig::new();
-    tokio::time::sleep(Scripted::FEATURES.stale_for).await;
+    let rig = Rig::settled().await;
     rig.publish(&[Detached, NEW]).await.unwrap();
     rig.unpublish(&[Detached, Detached, Detached, NEW, Detached])
         .await
@@ -242,8 +255,7 @@ async fn a_read_from_before_our_last_request_is_not_believed() {
 
 #[tokio::test(start_paused = true)]
 async fn an_attach_in_doubt_holds_unpublish_up_for_a_while_and_a_refused_one_does_not() {
-    let rig = Rig::new();
-    tokio::time::sleep(Scripted::FEATURES.stale_for).await;
+    let rig = Rig::settled().await;
     *rig.0.backend.attach_fails.lock().unwrap() = Some(Kind::Full);
     assert_eq!(rig.publish(&[Detached]).await, Err(Kind::Full));
     assert_eq!(rig.unpublish(&[Detached]).await, Ok(()));
@@ -273,9 +285,70 @@ async fn a_refusal_as_in_use_is_settled_by_looking() {
 
 #[tokio::test(start_paused = true)]
 async fn just_after_a_restart_a_disk_that_seems_detached_is_detached_anyway() {
-    let rig = Rig::new();
-    assert_eq!(rig.unpublish(&[Detached]).await, Ok(()));
-    assert_eq!(rig.requests(), "detach");
+    for first in [Detached, Detaching] {
+        let rig = Rig::new();
+        assert_eq!(rig.unpublish(&[first, Detached]).await, Ok(()));
+        assert_eq!(rig.requests(), "detach");
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_detach_from_before_our_attach_does_not_pass_for_this_one() {
+    let rig = Rig::settled().await;
+    rig.publish(&[Detached, NEW]).await.unwrap();
+    rig.unpublish(&[Detaching, Detached, NEW, Detached])
+        .await
+        .unwrap();
+    assert_eq!(rig.requests(), "attach detach");
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_detach_is_requested_until_one_is_accepted() {
+    let rig = Rig::settled().await;
+    rig.publish(&[Detached, NEW]).await.unwrap();
+    *rig.0.backend.detach_answers.lock().unwrap() = vec![Ok(Detach::NothingToDetach); 2].into();
+    let reads = [Attaching, Attaching, Detached, NEW, NEW, Detached];
+    rig.unpublish(&reads).await.unwrap();
+    assert_eq!(rig.requests(), "attach detach detach detach");
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_refusal_of_the_second_try_leaves_the_first_in_doubt() {
+    let rig = Rig::settled().await;
+    *rig.0.backend.attach_errors.lock().unwrap() = [Kind::Transient, Kind::Refused].into();
+    assert_eq!(rig.publish(&[Detached]).await, Err(Kind::Refused));
+    assert_eq!(rig.unpublish(&[Detached]).await, Err(Kind::TimedOut));
+
+    let rig = Rig::settled().await;
+    *rig.0.backend.detach_answers.lock().unwrap() = [
+        Err(Kind::Transient.error("lost")),
+        Ok(Detach::NothingToDetach),
+    ]
+    .into();
+    rig.unpublish(&[NEW, Detached]).await.unwrap();
+    assert_eq!(rig.publish(&[NEW]).await, Err(Kind::TimedOut));
+}
+
+#[tokio::test(start_paused = true)]
+async fn only_an_accepted_attach_ends_the_doubt_about_a_detach() {
+    let rig = Rig::settled().await;
+    rig.publish(&[Detached, NEW]).await.unwrap();
+    *rig.0.backend.detach_answers.lock().unwrap() = [Err(Kind::Internal.error("lost"))].into();
+    assert_eq!(rig.unpublish(&[NEW]).await, Err(Kind::Internal));
+    *rig.0.backend.attach_fails.lock().unwrap() = Some(Kind::InUse);
+    assert_eq!(rig.publish(&[Fails, NEW]).await, Err(Kind::TimedOut));
+}
+
+#[tokio::test(start_paused = true)]
+async fn every_node_includes_one_that_the_disk_does_not_list_yet() {
+    let rig = Rig::settled().await;
+    assert_eq!(rig.publish(&[Detached]).await, Err(Kind::TimedOut));
+    let job = rig.job(&[Detached, NEW, Detached]);
+    rig.0
+        .unpublish_everywhere(job.volume, job.deadline)
+        .await
+        .unwrap();
+    assert_eq!(rig.requests(), "attach detach");
 }
 
 struct Guest {

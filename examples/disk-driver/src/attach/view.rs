@@ -17,7 +17,9 @@ pub enum State {
     /// Neither account has it there.
     Detached,
     Changing(Step),
-    /// The accounts differ, as they do while one of them is stale.
+    /// Only the machine lists it. EC2 can go on saying so of a disk that has left.
+    OnlyOnMachine,
+    /// The accounts differ otherwise, as they do while one of them is stale.
     Disputed(String),
 }
 
@@ -26,9 +28,7 @@ impl<Node: Display + PartialEq> View<Node> {
         let mut attachments = self.disk.iter().flat_map(|disk| &disk.attachments);
         match (attachments.find(|each| each.node == *node), &self.slot) {
             (None, Slot::Empty | Slot::NoSuchNode) => State::Detached,
-            (None, Slot::Holds(_)) => {
-                State::Disputed("the machine lists the disk, but not the disk the machine".into())
-            }
+            (None, Slot::Holds(_) | Slot::Changing) => State::OnlyOnMachine,
             (Some(here), _) if here.step != Step::Attached => State::Changing(here.step),
             (Some(here), Slot::Holds(device)) => match &here.device_path {
                 Some(path) if *path != device.path => State::Disputed(format!(
@@ -37,6 +37,9 @@ impl<Node: Display + PartialEq> View<Node> {
                 )),
                 _ => State::Attached(device.clone()),
             },
+            (Some(_), Slot::Changing) => {
+                State::Disputed("the machine is still attaching or detaching the disk".into())
+            }
             (Some(_), _) => {
                 State::Disputed("the disk lists the machine, but not the machine the disk".into())
             }
@@ -73,6 +76,9 @@ impl Display for State {
             Self::Detached => f.write_str("the disk is not attached"),
             Self::Changing(Step::Attaching { .. }) => f.write_str("the disk is still attaching"),
             Self::Changing(_) => f.write_str("the disk is still detaching"),
+            Self::OnlyOnMachine => {
+                f.write_str("the machine lists the disk, but not the disk the machine")
+            }
             Self::Disputed(how) => f.write_str(how),
         }
     }

@@ -68,8 +68,8 @@ pub trait Backend: Send + Sync + 'static {
 
     async fn detach(&self, volume: &Self::Volume, node: &Self::Node) -> Result<Detach>;
 
-    /// Waits for attaches to `node` that were accepted but show in neither account.
-    async fn await_hidden_attaches(&self, _node: &Self::Node) -> Result<()> {
+    /// Waits for attaches or detaches on `node` that were accepted but show in neither account.
+    async fn await_hidden(&self, _node: &Self::Node, _direction: Direction) -> Result<()> {
         Ok(())
     }
 
@@ -93,6 +93,7 @@ pub trait Host: Send + Sync {
     fn zone(&self) -> Option<String>;
 
     /// The path of the volume's device on this machine, if it is there now. May block.
+    /// `NotFound` is for a volume that surely does not exist.
     fn find(&self, wanted: &Wanted) -> Result<Option<PathBuf>>;
 }
 
@@ -162,6 +163,8 @@ pub enum Step {
 pub enum Slot {
     NoSuchNode,
     Empty,
+    /// It lists the disk, but as coming or going.
+    Changing,
     Holds(Device),
 }
 
@@ -177,8 +180,14 @@ pub enum Detach {
     NothingToDetach,
 }
 
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Direction {
+    Attach,
+    Detach,
+}
+
 /// 32 hex digits that stand for any text where only a plain name is safe.
-fn digest(text: &str) -> String {
+pub fn digest(text: &str) -> String {
     hex::encode(&Sha256::digest(text)[..16])
 }
 

@@ -74,9 +74,28 @@ fn signature(device: &Path) -> Result<Option<String>> {
     if let Some(table) = value("PTTYPE=") {
         return Ok(Some(format!("a {table} partition table")));
     }
-    // blkid also reports nothing for a device that it could not read.
+    if let Some(kind) = damaged_signature(device)? {
+        return Ok(Some(format!("a damaged {kind} signature")));
+    }
+    // Both also report nothing for a device that they could not read.
     read_both_ends(device).or_fail(Kind::Internal, format_args!("read {}", device.display()))?;
     Ok(None)
+}
+
+/// `blkid` passes over a superblock with a bad checksum, and a GPT without its protective MBR.
+/// Both can be repaired, and `wipefs` lists them.
+fn damaged_signature(device: &Path) -> Result<Option<String>> {
+    let mut wipefs = Command::new("wipefs");
+    let output = program::output(
+        wipefs
+            .args(["--no-act", "--noheadings", "--output", "TYPE"])
+            .arg(device),
+    )?;
+    if !output.status.success() || !output.stderr.is_empty() {
+        return Err(program::failure(&wipefs, &output));
+    }
+    let report = String::from_utf8_lossy(&output.stdout);
+    Ok(report.split_whitespace().next().map(str::to_owned))
 }
 
 fn read_both_ends(device: &Path) -> io::Result<()> {

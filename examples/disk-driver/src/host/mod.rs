@@ -4,7 +4,8 @@ pub mod filesystem;
 pub mod mounts;
 pub mod program;
 
-use std::path::PathBuf;
+use std::fs::File;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use crate::backend::{Host, Wanted};
@@ -21,4 +22,34 @@ pub async fn blocking<T: Send + 'static>(
 pub async fn find(host: &Arc<dyn Host>, wanted: &Wanted) -> Result<Option<PathBuf>> {
     let (host, wanted) = (host.clone(), wanted.clone());
     blocking(move || host.find(&wanted)).await
+}
+
+/// A volume's device, held open. The kernel gives the name of an open device to no other disk, so
+/// a detach between the probe and `mkfs` cannot put another volume under it.
+pub struct Pinned {
+    path: PathBuf,
+    _open: File,
+}
+
+impl Pinned {
+    pub fn with_path<T>(self, work: impl FnOnce(&Path) -> T) -> T {
+        work(&self.path)
+    }
+}
+
+pub async fn pin(host: &Arc<dyn Host>, wanted: &Wanted) -> Result<Option<Pinned>> {
+    let (host, wanted) = (host.clone(), wanted.clone());
+    blocking(move || {
+        let Some(path) = host.find(&wanted)? else {
+            return Ok(None);
+        };
+        let open = File::open(&path);
+        // The name may have passed on before it was opened.
+        if host.find(&wanted)?.as_ref() != Some(&path) {
+            return Ok(None);
+        }
+        let _open = open.or_fail(Kind::Transient, format_args!("open {}", path.display()))?;
+        Ok(Some(Pinned { path, _open }))
+    })
+    .await
 }

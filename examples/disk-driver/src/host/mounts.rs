@@ -12,6 +12,7 @@ use rustix::mount::{MountFlags, UnmountFlags};
 
 use super::filesystem::{self, FileSystem};
 use super::program;
+use crate::backend::digest;
 use crate::error::{Context, Kind, Result};
 
 /// A mount point.
@@ -98,13 +99,28 @@ pub fn stage(
             &list,
         ]);
         mount.arg("--source").arg(device).arg("--target").arg(path);
-        program::run(&mut mount).map(drop).map_err(|mut error| {
-            for option in options.iter().filter(|option| option.contains('=')) {
-                error.message = error.message.replace(option, "<option>");
-            }
-            error
-        })
+        program::run(&mut mount)
+            .map(drop)
+            .map_err(|error| error.kind.error(without_options(error.message, options)))
     })
+}
+
+/// `mount` may repeat an option whole, and the kernel puts its key or its value in quotes.
+fn without_options(mut message: String, options: &[String]) -> String {
+    let mut options: Vec<_> = options.iter().collect();
+    // One may be the start of another.
+    options.sort_by_key(|option| std::cmp::Reverse(option.len()));
+    for option in options {
+        if option.contains('=') {
+            message = message.replace(option, "<option>");
+        }
+        for part in option.splitn(2, '=') {
+            for quote in ['\'', '"'] {
+                message = message.replace(&format!("{quote}{part}{quote}"), "<option>");
+            }
+        }
+    }
+    message
 }
 
 /// Shows the file system that is staged from `device` at `target` too.
@@ -174,8 +190,10 @@ pub fn unpublish(target: &Path) -> Result<()> {
     unmount_and_remove(target)
 }
 
+/// Beside the target, under a name that is no other volume's target.
 fn draft_of(target: &Path) -> PathBuf {
-    target.with_added_extension("draft")
+    let digest = digest(&target.to_string_lossy());
+    target.with_file_name(format!(".draft-{digest}"))
 }
 
 /// Removes only an empty file or folder, so data is never deleted.
@@ -256,4 +274,19 @@ fn device_number(device: &Path) -> Result<u64> {
         return Err(Kind::Refused.error(format!("{} is not a block device", device.display())));
     }
     Ok(file.rdev())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn no_part_of_an_option_is_left_in_a_message() {
+        let options = ["a=1", "a=1secret", "flag", "key=value", "ro"].map(String::from);
+        let message = r#"wrong: a=1secret, Unknown parameter 'flag', 'key' is "value""#;
+        assert_eq!(
+            without_options(message.into(), &options),
+            "wrong: <option>, Unknown parameter <option>, <option> is <option>"
+        );
+    }
 }

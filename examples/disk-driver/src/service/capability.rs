@@ -11,7 +11,7 @@ use crate::host::filesystem::FileSystem;
 const MAX_OPTION_BYTES: usize = 4096;
 
 /// These make `mount` do something other than mount the device, or touch another path.
-const FORBIDDEN_OPTIONS: [&str; 12] = [
+const FORBIDDEN_OPTIONS: [&str; 14] = [
     "bind",
     "rbind",
     "move",
@@ -21,6 +21,8 @@ const FORBIDDEN_OPTIONS: [&str; 12] = [
     "sizelimit",
     "helper",
     "uhelper",
+    "source",
+    "journal_dev",
     "journal_path",
     "logdev",
     "rtdev",

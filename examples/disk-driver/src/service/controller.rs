@@ -10,14 +10,12 @@ use tonic::{Request, Response, Status};
 use super::capability::{Capability, as_invalid};
 use super::listing::{self, Listing};
 use super::provision::{self, Order};
-use super::{DEVICE_PATH, READ_ONLY, required};
+use super::{DEVICE_PATH, READ_ONLY, Reply, required};
 use crate::attach::{Access, Attacher, Job};
 use crate::backend::{Backend, Host};
 use crate::deadline::Deadline;
 use crate::error::{Kind, Result};
 use crate::locks::VolumeLocks;
-
-type Reply<T> = Result<Response<T>, Status>;
 
 pub struct Controller<B: Backend> {
     backend: Arc<B>,
@@ -106,32 +104,21 @@ impl<B: Backend> controller_server::Controller for Controller<B> {
             .resolve(&request.volume_id, node.as_ref(), deadline)
             .await?;
 
-        let (backend, attacher, key) = (
-            self.backend.clone(),
-            self.attacher.clone(),
-            volume.to_string(),
-        );
+        let (attacher, key) = (self.attacher.clone(), volume.to_string());
         let work = async move {
-            let nodes = match node {
-                Some(node) => vec![node],
-                None => {
-                    let disk = deadline.retry(|| backend.disk(&volume)).await?;
-                    disk.into_iter()
-                        .flat_map(|disk| disk.attachments)
-                        .map(|each| each.node)
-                        .collect()
+            let volume = &volume;
+            match &node {
+                Some(node) => {
+                    attacher
+                        .unpublish(&Job {
+                            volume,
+                            node,
+                            deadline,
+                        })
+                        .await
                 }
-            };
-            for node in &nodes {
-                attacher
-                    .unpublish(&Job {
-                        volume: &volume,
-                        node,
-                        deadline,
-                    })
-                    .await?;
+                None => attacher.unpublish_everywhere(volume, deadline).await,
             }
-            Ok(())
         };
         self.locks.run("unpublish", key, work).await?;
         Ok(Response::new(Default::default()))

@@ -6,6 +6,7 @@ mod identity;
 mod listing;
 mod node;
 mod provision;
+mod stats;
 
 use std::sync::Arc;
 
@@ -21,6 +22,8 @@ use self::node::Node;
 use crate::backend::Configure;
 use crate::error::{Kind, Result};
 use crate::options::{Mode, Options};
+
+type Reply<T> = Result<tonic::Response<T>, tonic::Status>;
 
 /// Keys of the publish context, which goes from the controller to the node.
 const DEVICE_PATH: &str = "devicePath";

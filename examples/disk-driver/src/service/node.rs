@@ -1,19 +1,17 @@
 //! The Node service: waits for the device, then formats, mounts and unmounts it.
 
 use std::collections::BTreeMap;
-use std::io::{Seek, SeekFrom};
 use std::num::NonZeroU32;
 use std::path::{Component, Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
 
 use csi_proto::node_service_capability::{self, rpc};
-use csi_proto::volume_usage::Unit;
 use csi_proto::*;
-use tonic::{Request, Response, Status};
+use tonic::{Request, Response};
 
 use super::capability::{Capability, Form};
-use super::{DEVICE_PATH, READ_ONLY, required, topology};
+use super::{DEVICE_PATH, READ_ONLY, Reply, required, stats, topology};
 use crate::backend::{Host, Wanted};
 use crate::deadline::{Check, Deadline};
 use crate::error::{Context, Kind, Result};
@@ -21,7 +19,6 @@ use crate::host::{self, blocking, mounts};
 use crate::locks::VolumeLocks;
 use crate::options::Options;
 
-type Reply<T> = Result<Response<T>, Status>;
 type Map = BTreeMap<String, String>;
 
 pub struct Node {
@@ -63,12 +60,12 @@ impl Node {
                         wanted.volume_id
                     ))
                 };
-                Ok(host::find(&host, &wanted)
+                Ok(host::pin(&host, &wanted)
                     .await?
                     .map_or_else(absent, Check::Done))
             };
             let device = deadline.poll(check).await?;
-            blocking(move || work(&device)).await
+            blocking(move || device.with_path(work)).await
         };
         self.locks.run(operation, key, work).await
     }
@@ -156,7 +153,7 @@ impl node_server::Node for Node {
         let request = request.into_inner();
         required("volume_id", &request.volume_id)?;
         required("volume_path", &request.volume_path)?;
-        let usage = blocking(move || usage(Path::new(&request.volume_path))).await?;
+        let usage = blocking(move || stats::usage(Path::new(&request.volume_path))).await?;
         Ok(Response::new(NodeGetVolumeStatsResponse {
             usage,
             volume_condition: None,
@@ -229,42 +226,4 @@ fn mount_path(field: &str, text: &str) -> Result<PathBuf> {
         )));
     }
     Ok(path)
-}
-
-fn usage(path: &Path) -> Result<Vec<VolumeUsage>> {
-    let Some(mounted) = mounts::inspect(path)? else {
-        return Err(Kind::NotFound.error(format!("no volume is mounted on {}", path.display())));
-    };
-    let signed = |count: u64| count.try_into().unwrap_or(i64::MAX);
-    let usage = |unit: Unit, total, used, available| VolumeUsage {
-        unit: unit.into(),
-        total: signed(total),
-        used: signed(used),
-        available: signed(available),
-    };
-    if mounted.raw {
-        let size = std::fs::File::open(path).and_then(|mut device| device.seek(SeekFrom::End(0)));
-        return Ok(vec![usage(
-            Unit::Bytes,
-            size.or_fail(Kind::Internal, "measure the device")?,
-            0,
-            0,
-        )]);
-    }
-    let fs = rustix::fs::statvfs(path).or_fail(Kind::Internal, "measure the file system")?;
-    let bytes = |blocks: u64| blocks.saturating_mul(fs.f_frsize);
-    Ok(vec![
-        usage(
-            Unit::Bytes,
-            bytes(fs.f_blocks),
-            bytes(fs.f_blocks.saturating_sub(fs.f_bfree)),
-            bytes(fs.f_bavail),
-        ),
-        usage(
-            Unit::Inodes,
-            fs.f_files,
-            fs.f_files.saturating_sub(fs.f_ffree),
-            fs.f_ffree,
-        ),
-    ])
 }

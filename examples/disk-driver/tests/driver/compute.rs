@@ -202,7 +202,7 @@ impl Cloud {
                     .running
                     .iter()
                     .map(|(path, _)| &self.resources[path])
-                    .filter(|each| each["operationType"] == "attachDisk")
+                    .filter(|each| query["filter"].contains(text(&each["operationType"])))
                     .collect();
                 Ok(if items.is_empty() {
                     json!({})

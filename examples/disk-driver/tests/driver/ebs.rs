@@ -181,6 +181,11 @@ async fn refusals_have_the_specs_codes_and_free_their_place() -> Result<()> {
     for (status, aws_code, code) in [
         (400, "AttachmentLimitExceeded", Code::ResourceExhausted),
         (400, "InvalidVolume.ZoneMismatch", Code::FailedPrecondition),
+        (
+            400,
+            "InvalidVolumeID.ZoneMismatch",
+            Code::FailedPrecondition,
+        ),
         (403, "UnauthorizedOperation", Code::PermissionDenied),
     ] {
         ec2.refuse("AttachVolume", status, aws_code, "no");
@@ -236,6 +241,31 @@ async fn stale_reads_fool_neither_direction() -> Result<()> {
     assert_eq!(
         (ec2.attachment(&volume).await?, ec2.faults().stale_reads),
         (Some((instance, device)), 0)
+    );
+    Ok(())
+}
+
+#[tokio::test]
+#[ignore = "needs moto"]
+async fn a_volume_that_the_instance_is_letting_go_is_not_attached() -> Result<()> {
+    let (ec2, mut driver, volume, instance) = scene(&[]).await?;
+    let device = driver.attach(&volume, &instance).await?;
+    let leaving = format!(
+        "<Response><reservationSet><item><instancesSet><item>\
+         <instanceState><name>running</name></instanceState>\
+         <blockDeviceMapping><item><deviceName>{device}</deviceName>\
+         <ebs><volumeId>{volume}</volumeId><status>detaching</status></ebs>\
+         </item></blockDeviceMapping></item></instancesSet></item></reservationSet></Response>"
+    );
+    for _ in 0..20 {
+        ec2.answer("DescribeInstances", 200, &leaving);
+    }
+    driver.timeout = Duration::from_secs(3);
+    let status = driver.attach(&volume, &instance).await.unwrap_err();
+    // On a loaded machine, the caller's own timeout may come first.
+    assert!(
+        matches!(status.code(), Code::DeadlineExceeded | Code::Cancelled),
+        "{status}"
     );
     Ok(())
 }

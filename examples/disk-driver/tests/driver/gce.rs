@@ -270,6 +270,27 @@ async fn unpublish_after_a_crash_undoes_an_attach_that_does_not_show_yet() -> Re
 }
 
 #[tokio::test]
+async fn publish_outlasts_a_detach_that_does_not_show_yet() -> Result<()> {
+    let (compute, driver, disk, node) = scene().await?;
+    driver.attach(&disk, &node).await?;
+    compute.cloud().held = true;
+    tokio::select! {
+        result = driver.detach(&disk, &node) => panic!("{result:?}"),
+        seen = testbed::until("it is requested", async || Ok(compute.requests("detachDisk") > 0)) => seen?,
+    }
+    let mut driver = driver.kill().start().await?;
+    driver.timeout = Duration::from_secs(1);
+    assert!(driver.attach(&disk, &node).await.is_err());
+
+    compute.cloud().held = false;
+    driver.timeout = testbed::PATIENCE;
+    when_free(|| driver.attach(&disk, &node)).await?;
+    assert_eq!(compute.requests("attachDisk"), 2);
+    assert_eq!(compute.disks_of(&node), ["data READ_WRITE"]);
+    Ok(())
+}
+
+#[tokio::test]
 async fn credentials_that_come_late_are_picked_up() -> Result<()> {
     let compute = Compute::start().await?;
     let launch = compute.driver(&[])?;

@@ -10,13 +10,30 @@ use anyhow::Result;
 use csi_proto::volume_capability::access_mode::Mode;
 use tonic::Code;
 
-use crate::rig::{Driver, Launch, MIB, NODE, assert_fails, block, mount, mounts, run};
+use crate::rig::{Driver, Launch, MIB, NODE, assert_fails, block, mount, mounts, run, when_free};
 
 /// Returns the volume and its device.
 async fn attached(driver: &Driver, name: &str) -> Result<(String, String)> {
     let volume = driver.create(name).await?;
     let device = driver.attach(&volume, NODE).await?;
     Ok((volume, device))
+}
+
+/// A driver that prefers the programs that [`script`] makes.
+async fn with_scripts() -> Result<Driver> {
+    let mut launch = Launch::new(&["--backend=loop", "--node-id", NODE])?;
+    for (_, path) in launch.env.iter_mut().filter(|(name, _)| name == "PATH") {
+        *path = format!("{}:{path}", launch.dir.join("").display());
+    }
+    launch.start().await
+}
+
+fn script(driver: &Driver, name: &str, text: &str) -> Result<()> {
+    fs::write(driver.path(name), format!("#!/bin/sh\n{text}\n"))?;
+    Ok(fs::set_permissions(
+        driver.path(name),
+        fs::Permissions::from_mode(0o755),
+    )?)
 }
 
 #[tokio::test]
@@ -115,33 +132,102 @@ async fn a_device_with_any_signature_is_never_formatted() -> Result<()> {
 #[tokio::test]
 #[ignore = "needs root and loop"]
 async fn a_device_is_not_formatted_when_the_probe_fails() -> Result<()> {
-    let mut launch = Launch::new(&["--backend=loop", "--node-id", NODE])?;
-    let blkid = launch.dir.join("blkid");
-    launch.env = vec![(
-        "PATH".into(),
-        format!(
-            "{}:{}",
-            launch.dir.join("").display(),
-            std::env::var("PATH")?
-        ),
-    )];
-    let driver = launch.start().await?;
+    let driver = with_scripts().await?;
     let (volume, device) = attached(&driver, "a").await?;
-    for failure in [
-        "exit 4",
-        "exit 8",
-        "echo I/O error >&2; exit 2",
-        "kill -9 $$",
-    ] {
-        fs::write(&blkid, format!("#!/bin/sh\n{failure}\n"))?;
-        fs::set_permissions(&blkid, fs::Permissions::from_mode(0o755))?;
-        assert_fails(
-            driver.stage(&driver.staging(&volume, mount("", &[]))).await,
-            Code::Internal,
-            "blkid",
-        );
+    for probe in ["wipefs", "blkid"] {
+        for failure in [
+            "exit 4",
+            "exit 8",
+            "echo I/O error >&2; exit 2",
+            "kill -9 $$",
+        ] {
+            script(&driver, probe, failure)?;
+            let staging = driver.staging(&volume, mount("", &[]));
+            assert_fails(driver.stage(&staging).await, Code::Internal, probe);
+        }
     }
     assert!(fs::read(&device)? == vec![0; 16 << 20]);
+    Ok(())
+}
+
+#[tokio::test]
+#[ignore = "needs root and loop"]
+async fn a_signature_with_a_bad_checksum_is_not_formatted() -> Result<()> {
+    let driver = Driver::on_loop(&[]).await?;
+    for kind in ["ext4", "LVM2"] {
+        let (volume, device) = attached(&driver, kind).await?;
+        let disk = File::options().write(true).open(&device)?;
+        if kind == "ext4" {
+            run("mkfs.ext4", &["-q", "-O", "metadata_csum", &device])?;
+            // Into the label, which the superblock's checksum covers.
+            disk.write_all_at(b"damage", 1024 + 120)?;
+        } else {
+            // A label in sector 1, with a checksum of 0.
+            disk.write_all_at(b"LABELONE\x01", 512)?;
+            disk.write_all_at(b"\x20\0\0\0LVM2 001", 512 + 20)?;
+        }
+        disk.sync_all()?;
+        let before = fs::read(&device)?;
+        let staging = driver.staging(&volume, mount("xfs", &[]));
+        assert_fails(driver.stage(&staging).await, Code::FailedPrecondition, kind);
+        assert!(fs::read(&device)? == before, "{kind}");
+    }
+    Ok(())
+}
+
+#[tokio::test]
+#[ignore = "needs root and loop"]
+async fn a_device_keeps_its_name_while_stage_works_on_it() -> Result<()> {
+    let mut driver = with_scripts().await?;
+    let (volume, _) = attached(&driver, "a").await?;
+    // It ends in failure, so that a name that did pass on comes to no harm.
+    let (probing, go) = (driver.path("probing"), driver.path("go"));
+    let wait = format!(
+        "touch {0}; while [ -e {0} ] && [ ! -e {1} ]; do sleep 0.1; done; exit 4",
+        probing.display(),
+        go.display()
+    );
+    script(&driver, "blkid", &wait)?;
+    let (mut node, staging) = (driver.node(), driver.staging(&volume, mount("", &[])));
+    let stage = tokio::spawn(async move { node.node_stage_volume(staging).await });
+    testbed::until("the probe runs", async || Ok(probing.exists())).await?;
+
+    driver.timeout = Duration::from_secs(2);
+    let early = driver.detach(&volume, NODE).await;
+    fs::write(go, "")?;
+    assert!(early.is_err());
+    assert_fails(stage.await?, Code::Internal, "blkid");
+    driver.timeout = testbed::PATIENCE;
+    Ok(when_free(|| driver.detach(&volume, NODE)).await?)
+}
+
+#[tokio::test]
+async fn a_volume_that_does_not_exist_is_not_waited_for() -> Result<()> {
+    let driver = Driver::on_loop(&[]).await?;
+    let staging = driver.staging(&format!("loop1-{:032}", 0), block());
+    assert_fails(
+        driver.stage(&staging).await,
+        Code::NotFound,
+        "does not exist",
+    );
+    Ok(())
+}
+
+#[tokio::test]
+#[ignore = "needs root and loop"]
+async fn a_target_leaves_its_neighbours_alone_whatever_their_names() -> Result<()> {
+    let driver = Driver::on_loop(&[]).await?;
+    let (volume, _) = attached(&driver, "a").await?;
+    let staging = driver.staging(&volume, mount("", &[]));
+    driver.stage(&staging).await?;
+    let targets = ["a.draft", "a", &"x".repeat(255)].map(|name| driver.path(name));
+    for target in &targets {
+        driver.publish(&staging, target, true).await?;
+    }
+    for target in targets.iter().rev() {
+        assert_eq!(mounts(target)?.len(), 1);
+        driver.unpublish(&volume, target).await?;
+    }
     Ok(())
 }
 
@@ -201,6 +287,8 @@ async fn bad_paths_and_options_are_refused() -> Result<()> {
         "bind",
         "noatime,remount",
         "X-mount.subdir=x",
+        "journal_dev=1",
+        "source=x",
         "a\nb",
         "context=\"x",
     ] {

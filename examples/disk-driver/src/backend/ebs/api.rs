@@ -206,7 +206,8 @@ fn failure(action: &str, status: StatusCode, body: &str) -> Failure {
         "AttachmentLimitExceeded" | "VolumeLimitExceeded" | "InsufficientVolumeCapacity" => {
             Kind::Full
         }
-        "IncorrectState" | "IncorrectInstanceState" | "InvalidVolume.ZoneMismatch" => Kind::Refused,
+        "IncorrectState" | "IncorrectInstanceState" => Kind::Refused,
+        "InvalidVolume.ZoneMismatch" | "InvalidVolumeID.ZoneMismatch" => Kind::Refused,
         "IdempotentParameterMismatch" => Kind::Clash,
         "RequestLimitExceeded" | "Throttling" => Kind::Transient,
         "AuthFailure" | "UnauthorizedOperation" | "RequestExpired" => Kind::Denied,

@@ -20,9 +20,7 @@ use self::host::EbsHost;
 use self::ids::{InstanceId, VolumeId};
 use self::model::{Detaching, Instance, Reservations, Volume, Volumes};
 use self::names::Names;
-use super::{
-    Backend, Configure, Detach, Device, Disk, Features, Host, NewDisk, Slot, Step, cloud, digest,
-};
+use super::{Backend, Configure, Detach, Disk, Features, Host, NewDisk, Slot, Step, cloud, digest};
 use crate::deadline::Deadline;
 use crate::error::{Kind, Result};
 use crate::locks::lock;
@@ -209,18 +207,8 @@ impl Backend for Ebs {
     }
 
     async fn slot(&self, volume: &VolumeId, node: &InstanceId) -> Result<Slot> {
-        let Some(instance) = self.instance(node).await? else {
-            return Ok(Slot::NoSuchNode);
-        };
-        let name = instance
-            .volumes()
-            .find_map(|(id, name)| (id == volume).then_some(name));
-        Ok(name.map_or(Slot::Empty, |name| {
-            Slot::Holds(Device {
-                path: name.to_owned(),
-                read_only: false,
-            })
-        }))
+        let instance = self.instance(node).await?;
+        Ok(instance.map_or(Slot::NoSuchNode, |instance| instance.slot(volume)))
     }
 
     async fn attach(

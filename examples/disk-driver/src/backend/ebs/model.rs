@@ -4,7 +4,7 @@ use jiff::Timestamp;
 use serde::Deserialize;
 
 use super::ids::{InstanceId, VolumeId};
-use crate::backend::{Attachment, Disk, Step};
+use crate::backend::{Attachment, Device, Disk, Slot, Step};
 
 #[derive(Deserialize)]
 pub struct Set<T> {
@@ -134,18 +134,26 @@ impl Instance {
         self.instance_state.name == "terminated"
     }
 
-    /// Each volume with its device name, be it attaching, attached or detaching.
-    pub fn volumes(&self) -> impl Iterator<Item = (&VolumeId, &str)> {
-        let present = self
-            .block_device_mapping
-            .item
-            .iter()
-            .filter(|each| each.ebs.status != "detached");
-        present.map(|each| (&each.ebs.volume_id, each.device_name.as_str()))
+    pub fn slot(&self, volume: &VolumeId) -> Slot {
+        match self.mappings().find(|each| each.ebs.volume_id == *volume) {
+            None => Slot::Empty,
+            Some(each) if matches!(&*each.ebs.status, "attaching" | "detaching") => Slot::Changing,
+            Some(each) => Slot::Holds(Device {
+                path: each.device_name.clone(),
+                read_only: false,
+            }),
+        }
     }
 
+    /// Each volume but the root with its device name, be it attaching, attached or detaching.
     pub fn data_volumes(&self) -> impl Iterator<Item = (&VolumeId, &str)> {
-        self.volumes()
-            .filter(|(_, name)| Some(*name) != self.root_device_name.as_deref())
+        self.mappings()
+            .filter(|each| Some(&each.device_name) != self.root_device_name.as_ref())
+            .map(|each| (&each.ebs.volume_id, each.device_name.as_str()))
+    }
+
+    fn mappings(&self) -> impl Iterator<Item = &Mapping> {
+        let all = self.block_device_mapping.item.iter();
+        all.filter(|each| each.ebs.status != "detached")
     }
 }

@@ -18,7 +18,8 @@ use self::host::{GceHost, LINK_PREFIX};
 use self::ids::{DiskId, InstanceId, Place, UNSPECIFIED};
 use self::model::{AttachedDisk, Instance, Operation, Scope};
 use super::{
-    Backend, Configure, Detach, Device, Disk, Features, Host, NewDisk, Slot, Step, cloud, digest,
+    Backend, Configure, Detach, Device, Direction, Disk, Features, Host, NewDisk, Slot, Step,
+    cloud, digest,
 };
 use crate::error::{Kind, Result};
 use crate::locks::lock;
@@ -27,15 +28,20 @@ use crate::options::Options;
 pub struct Gce {
     compute: Compute,
     default_zone: Option<String>,
-    /// The operations that calls gave up on, by method, disk and instance.
-    unfinished: Mutex<HashMap<String, Operation>>,
+    /// The last operation for each disk and instance, if its call gave up on it.
+    unfinished: Mutex<HashMap<String, (Direction, Operation)>>,
 }
 
-const ATTACH: &str = "attachDisk";
-const DETACH: &str = "detachDisk";
+/// The instance's method, which is also the type of its operation.
+fn method(direction: Direction) -> &'static str {
+    match direction {
+        Direction::Attach => "attachDisk",
+        Direction::Detach => "detachDisk",
+    }
+}
 
-fn operation_key(method: &str, disk: &DiskId, instance: &InstanceId) -> String {
-    format!("{method} {disk} {instance}")
+fn operation_key(disk: &DiskId, instance: &InstanceId) -> String {
+    format!("{disk} {instance}")
 }
 
 impl Gce {
@@ -70,23 +76,23 @@ impl Gce {
     /// Calls a method of the instance and awaits its operation, or the one that an earlier call left.
     async fn operate(
         &self,
-        method: &str,
+        direction: Direction,
         disk: &DiskId,
         instance: &InstanceId,
         query: &[(&str, &str)],
         body: Option<Value>,
     ) -> Result<()> {
-        let key = operation_key(method, disk, instance);
-        let earlier = lock(&self.unfinished).get(&key).cloned();
+        let (method, key) = (method(direction), operation_key(disk, instance));
+        let earlier = lock(&self.unfinished).remove(&key);
         let operation: Operation = match earlier {
-            Some(operation) => operation,
-            None => {
+            Some((begun, operation)) if begun == direction => operation,
+            _ => {
                 self.compute
                     .call(Method::POST, &format!("{instance}/{method}"), query, body)
                     .await?
             }
         };
-        lock(&self.unfinished).insert(key.clone(), operation.clone());
+        lock(&self.unfinished).insert(key.clone(), (direction, operation.clone()));
         let outcome = self.compute.await_done(&operation).await;
         lock(&self.unfinished).remove(&key);
         // An operation that cannot be read may well succeed, so this must not pass for a refusal.
@@ -274,7 +280,7 @@ impl Backend for Gce {
             "mode": if read_only { "READ_ONLY" } else { "READ_WRITE" },
             "type": "PERSISTENT",
         });
-        self.operate(ATTACH, disk, instance, &[], Some(body))
+        self.operate(Direction::Attach, disk, instance, &[], Some(body))
             .await?;
         Ok(format!("{LINK_PREFIX}{name}"))
     }
@@ -285,7 +291,10 @@ impl Backend for Gce {
             return Ok(Detach::NothingToDetach);
         };
         let query = [("deviceName", device.path.trim_start_matches(LINK_PREFIX))];
-        match self.operate(DETACH, disk, instance, &query, None).await {
+        match self
+            .operate(Direction::Detach, disk, instance, &query, None)
+            .await
+        {
             Ok(()) => Ok(Detach::Accepted),
             Err(error)
                 if error.kind == Kind::NotFound
@@ -297,13 +306,16 @@ impl Backend for Gce {
         }
     }
 
-    /// Until its operation is done, an attach shows only there, and the operation names no disk.
-    async fn await_hidden_attaches(&self, instance: &InstanceId) -> Result<()> {
+    /// Until its operation is done, a change shows only there, and the operation names no disk.
+    async fn await_hidden(&self, instance: &InstanceId, direction: Direction) -> Result<()> {
         let path = format!(
             "projects/{}/zones/{}/operations",
             instance.project, instance.zone
         );
-        let filter = format!(r#"(operationType = "{ATTACH}") (status != "DONE")"#);
+        let filter = format!(
+            r#"(operationType = "{}") (status != "DONE")"#,
+            method(direction)
+        );
         let pages = match self
             .compute
             .list::<Vec<Operation>>(&path, Some(&filter))
@@ -323,9 +335,7 @@ impl Backend for Gce {
 
     async fn observe(&self, disk: &DiskId, instance: &InstanceId, _step: Step) -> Result<()> {
         // The only steps here are the two ends, after which no earlier operation is of use.
-        for method in [ATTACH, DETACH] {
-            lock(&self.unfinished).remove(&operation_key(method, disk, instance));
-        }
+        lock(&self.unfinished).remove(&operation_key(disk, instance));
         Ok(())
     }
 }

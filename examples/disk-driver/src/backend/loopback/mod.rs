@@ -135,6 +135,7 @@ impl Backend for Loop {
         let (volume, node) = (volume.clone(), node.clone());
         self.with_store(move |store| {
             Ok(match device_on(store, &volume, &node)? {
+                Some(device) if device.leaving => Slot::Changing,
                 Some(LoopDevice {
                     path, read_only, ..
                 }) => Slot::Holds(Device { path, read_only }),
@@ -221,8 +222,13 @@ impl Host for LoopHost {
     fn find(&self, wanted: &Wanted) -> Result<Option<PathBuf>> {
         let volume = wanted.volume_id.parse()?;
         let device = device_on(&self.store, &volume, &self.node)?;
-        let path =
-            device.map(|device| PathBuf::from(with_partition(&device.path, wanted.partition)));
+        if device.is_none() && self.store.image(&volume)?.is_none() {
+            return Err(Kind::NotFound.error(format!("volume {volume} does not exist")));
+        }
+        // One that is leaving may pass its number to another volume at any moment.
+        let path = device
+            .filter(|device| !device.leaving)
+            .map(|device| PathBuf::from(with_partition(&device.path, wanted.partition)));
         Ok(path.filter(|path| path.exists()))
     }
 }

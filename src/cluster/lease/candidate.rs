@@ -37,7 +37,8 @@ impl Candidate {
     }
 
     pub fn of_this_pod(namespace_flag: Option<&str>, cluster: String) -> io::Result<Self> {
-        let hostname = fs::read_to_string("/proc/sys/kernel/hostname")?;
+        let system = rustix::system::uname();
+        let hostname = system.nodename().to_string_lossy();
         if hostname.trim().is_empty() {
             return Err(io::Error::other("it is empty"));
         }

@@ -14,7 +14,7 @@ use testbed::programs::Program;
 use testbed::{Scratch, Sidecar, User, build, is_root};
 
 use crate::command::{build_apart, output_of};
-use crate::world::{BINARY, World};
+use crate::world::{BINARY, Http, World};
 
 const SKOPEO: Program = Program::new("skopeo", "skopeo");
 const UID: u32 = 65532;
@@ -130,15 +130,21 @@ async fn the_unpacked_image_finds_the_api_server_by_dns_and_attaches() -> Result
     w.driver.start()?;
     chown(w.driver.socket(), Some(UID), Some(UID))?;
 
+    let http = Http::new()?;
     let sidecar = Sidecar::new("/csi-attacher")
         .wrapped([
             "chroot",
             &format!("--userspec={UID}:{UID}"),
             root.to_str().unwrap(),
         ])
-        .args(["--csi-address=/csi/csi.sock"])
+        .args([
+            "--csi-address=/csi/csi.sock",
+            "--leader-election",
+            &http.flag(),
+        ])
         .env("KUBERNETES_SERVICE_HOST", "kubernetes.default.svc")
         .env("KUBERNETES_SERVICE_PORT", w.cluster.port().to_string());
     w.spawn(sidecar)?;
-    w.warm().await
+    w.warm().await?;
+    http.shows("leader_election_master_status", &[], 1.0).await
 }

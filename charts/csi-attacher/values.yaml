@@ -1,7 +1,7 @@
 attacher:
   # Required. No image is published: docs/install.md says how to build and push one.
   image: ""
-  # Added after --csi-address, --http-endpoint and --leader-election.
+  # Further flags. The chart sets --csi-address, --http-endpoint and --leader-election.
   args: []
   env: []
   # Metrics and probes. Change it if the driver listens there too.

@@ -50,6 +50,22 @@ fn a_bad_value_is_an_error_that_names_it() -> Result<()> {
             json!({"attacher": {"args": ["--leader-election", "false"]}}),
             "args",
         ),
+        (
+            json!({"attacher": {"args": ["--leader-election=false"]}}),
+            "args",
+        ),
+        (
+            json!({"attacher": {"args": ["-http-endpoint=:8080"]}}),
+            "args",
+        ),
+        (
+            json!({"attacher": {"args": ["--metrics-address=:8080"]}}),
+            "args",
+        ),
+        (
+            json!({"attacher": {"args": ["--csi-address=/other.sock"]}}),
+            "args",
+        ),
         (json!({"driver": {"arg": []}}), "arg"),
         (json!({"driver": {"name": "{{ a }}.example.com"}}), "name"),
         (json!({"pod": {"toleration": []}}), "toleration"),
@@ -62,7 +78,8 @@ fn a_bad_value_is_an_error_that_names_it() -> Result<()> {
             "{patch}: {error}"
         );
     }
-    render(json!({"global": {"anything": 1}})).map(drop)
+    let args = ["--leader-election-lease-duration=30s"];
+    render(json!({"global": {"anything": 1}, "attacher": {"args": args}})).map(drop)
 }
 
 #[test]

@@ -14,6 +14,12 @@ pub(crate) fn with_causes(error: &(dyn Error + 'static)) -> String {
     text
 }
 
+/// Characters that move the cursor, start an escape sequence or reorder a line.
+pub(crate) fn is_unsafe(c: char) -> bool {
+    c.is_control()
+        || matches!(c, '\u{61c}' | '\u{200e}' | '\u{200f}' | '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}')
+}
+
 /// The first few names, and how many more there are.
 pub(crate) fn some_of(names: &[impl AsRef<str>]) -> String {
     const SHOWN: usize = 5;

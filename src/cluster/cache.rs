@@ -427,28 +427,16 @@ impl Cache {
         }
     }
 
-    fn apply_node(
-        &mut self,
-        wire::CsiNode {
-            metadata: meta,
-            spec,
-        }: &wire::CsiNode,
-        origin: Origin,
-    ) {
+    fn apply_node(&mut self, node: &wire::CsiNode, origin: Origin) {
+        let meta = &node.metadata;
         if !self.nodes.admits(meta, origin) {
             return;
         }
-        let entry = spec
-            .drivers
-            .iter()
-            .find(|entry| entry.name == *self.driver && !entry.node_id.is_empty());
-        let displaced = match entry {
-            Some(entry) => Some(self.nodes.put(
-                meta.name.as_str().into(),
-                meta,
-                origin,
-                entry.node_id.as_str().into(),
-            )),
+        let displaced = match node.node_id(&self.driver) {
+            Some(id) => Some(
+                self.nodes
+                    .put(meta.name.as_str().into(), meta, origin, id.into()),
+            ),
             None => self.nodes.remove(meta),
         };
         self.node_displaced(displaced);

@@ -5,6 +5,9 @@ use std::fmt::Write;
 /// Holds the node ID of the latest Publish.
 pub(crate) const NODE_ID_ANNOTATION: &str = "csi.alpha.kubernetes.io/node-id";
 
+/// Every attacher's Lease has a name that starts so.
+pub(crate) const LEASE_PREFIX: &str = "external-attacher-leader-";
+
 pub(crate) const ATTACHMENTS: &str = "/apis/storage.k8s.io/v1/volumeattachments";
 pub(crate) const VOLUMES: &str = "/api/v1/persistentvolumes";
 pub(crate) const CSI_NODES: &str = "/apis/storage.k8s.io/v1/csinodes";
@@ -24,7 +27,7 @@ pub(crate) fn finalizer(driver: &str) -> String {
 
 /// Lower case, since the API server refuses capitals: the Go sidecar never leads such a driver.
 pub(crate) fn lease(driver: &str) -> String {
-    sanitise(&format!("external-attacher-leader-{driver}")).to_ascii_lowercase()
+    sanitise(&format!("{LEASE_PREFIX}{driver}")).to_ascii_lowercase()
 }
 
 /// Text as one segment of a path, or one value of a query.

@@ -4,11 +4,11 @@
 use std::collections::BTreeMap;
 
 use serde::{
-    Deserialize, Deserializer,
+    Deserialize,
     de::{DeserializeOwned, IgnoredAny},
 };
 
-use crate::volume::VolumeSpec;
+use crate::volume::{VolumeSpec, or_default};
 
 pub(crate) trait Object: DeserializeOwned + Send + 'static {
     fn meta(&self) -> &Meta;
@@ -86,6 +86,17 @@ pub(crate) struct CsiNode {
     pub spec: CsiNodeSpec,
 }
 
+impl CsiNode {
+    pub fn node_id(&self, driver: &str) -> Option<&str> {
+        let entry = self
+            .spec
+            .drivers
+            .iter()
+            .find(|entry| entry.name == driver)?;
+        Some(entry.node_id.as_str()).filter(|id| !id.is_empty())
+    }
+}
+
 #[derive(Default, Deserialize)]
 #[serde(default)]
 pub(crate) struct CsiNodeSpec {
@@ -119,9 +130,3 @@ macro_rules! objects {
 }
 
 objects!(VolumeAttachment, PersistentVolume, CsiNode, Any);
-
-fn or_default<'de, D: Deserializer<'de>, T: Default + Deserialize<'de>>(
-    input: D,
-) -> Result<T, D::Error> {
-    Ok(Option::deserialize(input)?.unwrap_or_default())
-}

@@ -37,7 +37,8 @@ pub(super) fn check(mut given: Given) -> Result<Config, Refusal> {
     let retry_start = warnings.duration("retry-interval-start", given.retry_start, SHORTEST_RETRY);
     let max_entries = warnings.clamp("max-entries", given.max_entries, 0, i32::MAX.into());
     Ok(Config {
-        csi_address: socket_path(&given.csi_address)?,
+        csi_address: socket_path(&given.csi_address)
+            .map_err(|why| invalid("csi-address", &given.csi_address, &why))?,
         kubeconfig: non_empty(&given.kubeconfig).map(PathBuf::from),
         timeout: warnings.duration("timeout", given.timeout, Duration::ZERO),
         call_cap: call_cap(&given, &mut warnings)?,
@@ -95,16 +96,14 @@ fn non_empty(text: &str) -> Option<String> {
     (!text.is_empty()).then(|| text.into())
 }
 
-fn socket_path(address: &str) -> Result<PathBuf, Refusal> {
+/// The value of `--csi-address`. An error says what is wrong with it.
+pub(crate) fn socket_path(address: &str) -> Result<PathBuf, String> {
     let path = address.strip_prefix("unix://").unwrap_or(address);
     if !path.starts_with('/') {
-        let why = "expected an absolute path, bare or after unix://";
-        return Err(invalid("csi-address", address, why));
+        return Err("expected an absolute path, bare or after unix://".into());
     }
-    match SocketAddr::from_pathname(path) {
-        Ok(_) => Ok(path.into()),
-        Err(error) => Err(invalid("csi-address", address, &error.to_string())),
-    }
+    SocketAddr::from_pathname(path).map_err(|error| error.to_string())?;
+    Ok(path.into())
 }
 
 fn call_cap(given: &Given, warnings: &mut Warnings) -> Result<Option<NonZeroUsize>, Refusal> {

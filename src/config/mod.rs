@@ -11,7 +11,7 @@ mod values;
 
 use std::{collections::BTreeMap, ffi::OsString, num::NonZeroUsize, path::PathBuf, time::Duration};
 
-pub(crate) use self::help::help;
+pub(crate) use self::{check::socket_path, help::help};
 
 /// Everything that the flags decide, checked.
 #[derive(Clone, Debug, PartialEq)]

@@ -2,6 +2,7 @@
 
 mod check;
 mod credentials;
+mod lease;
 mod objects;
 mod reader;
 mod status;

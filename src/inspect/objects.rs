@@ -1,12 +1,13 @@
 //! The fields of each object that `status` and `check` read.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeSet, HashMap};
 
 use jiff::Timestamp;
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
 
-use crate::cluster::record::Record;
+use super::lease::Lease;
+use crate::cluster::record::{Record, RecordError};
 use crate::cluster::{names, wire};
 use crate::volume::{PvMeta, Volume, VolumeSpec};
 
@@ -127,6 +128,11 @@ impl Attachment {
         self.status.attached && !self.is_deleting() && self.status.attach_error.is_none()
     }
 
+    /// Attached for Kubernetes, though the driver lost the disk and does not attach it again.
+    pub fn is_lost(&self) -> bool {
+        self.status.attached && !self.is_deleting() && self.status.attach_error.is_some()
+    }
+
     pub fn has_our_finalizer(&self) -> bool {
         self.metadata
             .finalizers
@@ -172,6 +178,10 @@ impl Attachment {
 
     fn record(&self) -> Option<Record> {
         Record::parse(self.metadata.annotations.record.as_ref()?).ok()
+    }
+
+    pub fn record_error(&self) -> Option<RecordError> {
+        Record::parse(self.metadata.annotations.record.as_ref()?).err()
     }
 }
 
@@ -373,15 +383,6 @@ fn unique_name(driver: &str, handle: &str) -> String {
 
 pub(super) use wire::CsiNode;
 
-pub(super) fn node_id<'a>(node: &'a CsiNode, driver: &str) -> Option<&'a str> {
-    let entry = node
-        .spec
-        .drivers
-        .iter()
-        .find(|entry| entry.name == driver)?;
-    Some(entry.node_id.as_str()).filter(|id| !id.is_empty())
-}
-
 #[derive(Deserialize)]
 pub(super) struct CsiDriver {
     metadata: Meta,
@@ -394,25 +395,22 @@ struct CsiDriverSpec {
     attach_required: Option<bool>,
 }
 
+/// The drivers that need an attacher, some of them more than once.
+pub(super) fn attaching_drivers<'a>(
+    declared: Option<&'a HashMap<String, CsiDriver>>,
+    attachments: &'a [Attachment],
+) -> impl Iterator<Item = &'a str> {
+    let declared = declared.into_iter().flatten();
+    declared
+        .filter_map(|(name, driver)| driver.needs_attach().then_some(name))
+        .chain(attachments.iter().map(|va| &va.spec.attacher))
+        .map(String::as_str)
+}
+
 impl CsiDriver {
     pub fn needs_attach(&self) -> bool {
         self.spec.attach_required != Some(false)
     }
-}
-
-#[derive(Deserialize)]
-pub(super) struct Lease {
-    pub metadata: Meta,
-    #[serde(default)]
-    pub spec: LeaseSpec,
-}
-
-#[derive(Default, Deserialize)]
-#[serde(default, rename_all = "camelCase")]
-pub(super) struct LeaseSpec {
-    pub holder_identity: Option<String>,
-    pub lease_duration_seconds: i32,
-    pub renew_time: Option<Timestamp>,
 }
 
 #[derive(Deserialize)]

@@ -12,13 +12,12 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 use tower::ServiceExt;
 
-use super::objects::{Lease, Object};
+use super::lease::Lease;
+use super::objects::Object;
 use crate::cluster::api::{Api, ApiError, ErrorKind, Page, Request};
-use crate::cluster::names::escape;
+use crate::cluster::names::{LEASE_PREFIX, escape};
 use crate::cluster::transport::{self, Transport};
 
-/// Every attacher's Lease has a name that starts so.
-pub(super) const LEASE_PREFIX: &str = "external-attacher-leader-";
 const FIRST_CONTACT: Duration = Duration::from_secs(15);
 const THROTTLED_TRIES: usize = 4;
 const METADATA_ONLY: &str = "application/json;as=PartialObjectMetadata;g=meta.k8s.io;v=v1";

@@ -6,11 +6,7 @@ use std::fmt::Write;
 use jiff::SignedDuration;
 use serde::Serialize;
 
-/// Characters that move the cursor, start an escape sequence or reorder a line.
-fn is_unsafe(c: char) -> bool {
-    c.is_control()
-        || matches!(c, '\u{61c}' | '\u{200e}' | '\u{200f}' | '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}')
-}
+use crate::text::is_unsafe;
 
 /// One line that a terminal shows and does not obey.
 pub(super) fn printable(text: &str) -> String {

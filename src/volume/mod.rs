@@ -13,7 +13,10 @@ use serde::{Deserialize, Serialize};
 pub(crate) use sharing::Sharing;
 
 use self::spec::{CsiSource, Mode};
-pub(crate) use self::{in_tree::has_in_tree_plugin, spec::VolumeSpec};
+pub(crate) use self::{
+    in_tree::has_in_tree_plugin,
+    spec::{VolumeSpec, or_default},
+};
 
 /// What the driver needs to know of one disk.
 #[derive(Clone, PartialEq)]

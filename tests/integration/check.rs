@@ -5,12 +5,11 @@ use std::fs;
 use anyhow::Result;
 use mock_driver::Capability;
 use serde_json::{Value, json};
+use testbed::objects::CSI_DRIVERS;
 use testbed::{Sidecar, User, until};
 
 use crate::status::stage::{Ran, ours, reader_rules, rule, run};
 use crate::world::{BINARY, World};
-
-const CSI_DRIVERS: &str = "/apis/storage.k8s.io/v1/csidrivers";
 
 /// The results of one kind of check, from the JSON output.
 fn results(ran: &Ran, check: &str) -> Vec<Value> {

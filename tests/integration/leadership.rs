@@ -8,13 +8,7 @@ use anyhow::Result;
 use mock_driver::{Driver, Status, Verb};
 use testbed::{Cluster, Fault, Options, Process, Proxy, Sidecar, Signal, User};
 
-use crate::world::{Gate, Http, LONG_LEASE, World, settle};
-
-const SHORT_LEASE: [&str; 3] = [
-    "--leader-election-lease-duration=8s",
-    "--leader-election-renew-deadline=7s",
-    "--leader-election-retry-period=500ms",
-];
+use crate::world::{Gate, Http, LONG_LEASE, SHORT_LEASE, World, settle};
 
 fn replica(w: &World<'_>, name: &str) -> Sidecar {
     w.sidecar().hostname(name).args(LONG_LEASE)
@@ -116,6 +110,37 @@ async fn after_a_call_was_cut_off_the_lease_is_left_to_expire() -> Result<()> {
         second.calls()[0].at - cut > Duration::from_secs(4),
         "the Lease was released"
     );
+    Ok(())
+}
+
+#[tokio::test]
+#[ignore = "needs namespaces"]
+async fn a_call_that_outlasts_the_drain_leaves_the_lease_to_expire() -> Result<()> {
+    const DRAIN: Duration = Duration::from_secs(20);
+    let w = World::new().await?;
+    let first = leader(&w, &[&SHORT_LEASE[..], &["--timeout=1h"]].concat()).await?;
+    let second = standby(&w).await?;
+    let _gate = Gate::closed(&w.driver, Verb::Publish);
+    w.attach("a", "warm").await?;
+    w.called(Verb::Publish, 1).await?;
+    let asked = Instant::now();
+    first.signal(Signal::TERM)?;
+    assert_eq!(first.exited().await?.code(), Some(0));
+    assert!(
+        asked.elapsed() >= DRAIN,
+        "it left after {:?}",
+        asked.elapsed()
+    );
+    first.logged("leaving the Lease to expire").await?;
+
+    w.attached("a").await?;
+    // The drain is longer than the Lease, so this also shows that the Lease was renewed to its end.
+    let waited = second.calls()[0].at - asked;
+    assert!(
+        waited > DRAIN + Duration::from_secs(4),
+        "the standby called after {waited:?}"
+    );
+    assert_eq!(w.calls(), ["Publish vol-a id-warm"]);
     Ok(())
 }
 

@@ -30,6 +30,14 @@ pub const LONG_LEASE: [&str; 5] = [
     "--leader-election-retry-period=1s",
 ];
 
+/// With these flags a test can wait the Lease out.
+pub const SHORT_LEASE: [&str; 4] = [
+    "--leader-election",
+    "--leader-election-lease-duration=8s",
+    "--leader-election-renew-deadline=7s",
+    "--leader-election-retry-period=500ms",
+];
+
 pub struct World<'c> {
     pub cluster: &'c Cluster,
     pub api: Api,

@@ -18,6 +18,7 @@ use super::credentials::ClusterArgs;
 use super::reader::Reader;
 use super::text::{self, Step};
 use super::{Output, Verdict, object_name, print};
+use crate::config::socket_path;
 
 #[derive(clap::Args)]
 pub(super) struct Args {
@@ -28,7 +29,7 @@ pub(super) struct Args {
     #[arg(long, value_name = "NAMESPACE/NAME")]
     service_account: Option<Account>,
     /// The driver's socket, inside the attacher's pod
-    #[arg(long, value_name = "PATH", value_parser = socket::path)]
+    #[arg(long, value_name = "PATH", value_parser = socket_path)]
     csi_address: Option<std::path::PathBuf>,
     /// Where the Lease is [default: where it exists, else the account's namespace]
     #[arg(long, value_name = "NAME", value_parser = object_name)]

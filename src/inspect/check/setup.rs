@@ -3,8 +3,8 @@
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 
 use super::report::{Check, Level, Outcome};
-use crate::cluster::names;
-use crate::inspect::objects::{Attachment, CsiDriver, CsiNode, Lease, Pv, Secret, node_id};
+use crate::inspect::lease::Lease;
+use crate::inspect::objects::{Attachment, CsiDriver, CsiNode, Pv, Secret, attaching_drivers};
 use crate::inspect::reader::{Gap, Lookup, Reader};
 use crate::inspect::text::{Kubectl, Step};
 use crate::text::some_of;
@@ -40,30 +40,13 @@ impl Setup {
 
     /// Those that need an attacher.
     pub fn drivers(&self) -> BTreeSet<String> {
-        let declared = self
-            .csi_drivers
-            .iter()
-            .flatten()
-            .filter(|(_, driver)| driver.needs_attach());
-        declared
-            .map(|(name, _)| name)
-            .chain(self.attachments.iter().map(|va| &va.spec.attacher))
-            .cloned()
+        attaching_drivers(self.csi_drivers.as_ref(), &self.attachments)
+            .map(str::to_owned)
             .collect()
     }
 
     pub fn lease_namespace(&self, driver: &str) -> Option<&str> {
-        let name = names::lease(driver);
-        let leases = self
-            .leases
-            .iter()
-            .filter(|lease| lease.metadata.name == name);
-        Some(
-            &leases
-                .max_by_key(|lease| lease.spec.renew_time)?
-                .metadata
-                .namespace,
-        )
+        Some(&Lease::of(driver, &self.leases)?.metadata.namespace)
     }
 
     pub fn secrets(&self, driver: &str) -> SecretUsers<'_> {
@@ -146,7 +129,7 @@ impl Setup {
         };
         let mut by_id: BTreeMap<Option<&str>, Vec<&str>> = BTreeMap::new();
         for (name, node) in nodes {
-            by_id.entry(node_id(node, driver)).or_default().push(name);
+            by_id.entry(node.node_id(driver)).or_default().push(name);
         }
         by_id.values_mut().for_each(|names| names.sort_unstable());
         let without = by_id.remove(&None).unwrap_or_default();
@@ -159,7 +142,7 @@ impl Setup {
             .filter(|name| {
                 nodes
                     .get(*name)
-                    .and_then(|node| node_id(node, driver))
+                    .and_then(|node| node.node_id(driver))
                     .is_none()
             })
             .collect();

@@ -2,7 +2,7 @@
 
 use std::io::ErrorKind;
 use std::os::unix::fs::FileTypeExt;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::time::Duration;
 
 use tokio::net::UnixStream;
@@ -14,13 +14,6 @@ use crate::inspect::text::Step;
 const TIMEOUT: Duration = Duration::from_secs(10);
 const SHARE_IT: &str = "Mount one volume in the driver's container and the attacher's, and give both the same socket in it.";
 const READ_THE_LOG: &str = "Read the log of the driver's container.";
-
-pub(super) fn path(address: &str) -> Result<PathBuf, &'static str> {
-    let path = Path::new(address.strip_prefix("unix://").unwrap_or(address));
-    path.is_absolute()
-        .then(|| path.to_owned())
-        .ok_or("expected an absolute path, bare or after unix://")
-}
 
 pub(super) async fn check(
     socket: Option<&Path>,

@@ -73,6 +73,7 @@ impl Doctor<'_> {
     fn failed_attach(&self, attachment: &Attachment, error: &VolumeError) -> Finding {
         let (node, text) = (&attachment.spec.node_name, self.text_of(attachment, error));
         match ErrorKind::of(error) {
+            ErrorKind::OldNode if let Some(held) = self.held_according_to(error) => held,
             ErrorKind::Secret => self.secret_missing(attachment, error),
             ErrorKind::DriverAway => self.driver_away(attachment),
             ErrorKind::NodeMissing if self.cluster.csi_nodes.is_none() => {

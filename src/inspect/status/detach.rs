@@ -13,14 +13,7 @@ use crate::inspect::text::Step;
 impl Doctor<'_> {
     pub fn detach(&self, attachment: &Attachment) -> Finding {
         if !attachment.has_our_finalizer() {
-            let message = format!(
-                "detached, but kept by finalizer {}",
-                attachment.metadata.finalizers.join(", ")
-            );
-            let next = [Step::say(
-                "The attacher is done. Look at the controller that owns this finalizer.",
-            )];
-            return Finding::new(Cause::OtherFinalizer, message, next);
+            return kept_by_another(attachment);
         }
         let error = attachment.status.detach_error.as_ref();
         if let Some(finding) = self.leaderless(attachment, error) {
@@ -50,6 +43,11 @@ impl Doctor<'_> {
             self.text_of(attachment, error)
         );
 
+        let fix = Step::say("Fix what the error names if you can; the detach is retried.");
+        if let Some(unreadable) = attachment.record_error() {
+            let why = format!("The disk and the node IDs to verify are unknown: {unreadable}.");
+            return Finding::new(Cause::DetachFailing, message, [fix, Step::say(why)]);
+        }
         let disk = match attachment.handle(self.pv_of(attachment)) {
             Some(handle) => format!("disk {handle}"),
             None => format!(
@@ -67,7 +65,7 @@ impl Doctor<'_> {
         let metadata = &attachment.metadata;
         let patch = json!({"metadata": {"uid": metadata.uid, "$deleteFromPrimitiveList/finalizers": [names::finalizer(driver)]}});
         let next = [
-            Step::say("Fix what the error names if you can; the detach is retried."),
+            fix,
             Step::say(format!(
                 "If you cannot, verify at the storage provider that {disk} is not attached to {machine}."
             )),
@@ -86,4 +84,22 @@ impl Doctor<'_> {
         ];
         Finding::new(Cause::DetachFailing, message, next)
     }
+}
+
+/// The lack of our finalizer proves no detach, since anyone may have removed it.
+fn kept_by_another(attachment: &Attachment) -> Finding {
+    let finalizers = attachment.metadata.finalizers.join(", ");
+    let (state, next) = match attachment.status.attached {
+        false => (
+            "detached, but",
+            "The attacher is done. Look at the controller that owns this finalizer.",
+        ),
+        true => (
+            "not marked as detached, and",
+            "The attacher's finalizer is gone, so it will not detach. Verify at the storage provider that the disk has left \
+             the node. Then look at the controller that owns this finalizer.",
+        ),
+    };
+    let message = format!("{state} kept by finalizer {finalizers}");
+    Finding::new(Cause::OtherFinalizer, message, [Step::say(next)])
 }

@@ -6,6 +6,7 @@ use super::cause::Cause;
 use super::drivers::{LeaseState, leadership};
 use super::report::Finding;
 use super::snapshot::Snapshot;
+use crate::inspect::object_name;
 use crate::inspect::objects::{Attachment, Pod, Pv, VolumeError};
 use crate::inspect::text::{Kubectl, Step, age};
 
@@ -206,7 +207,8 @@ impl<'a> Doctor<'a> {
     pub fn read_log(&self, attachment: &Attachment, text: &str) -> Step {
         let lease = leadership(self.cluster, &attachment.spec.attacher)
             .filter(|lease| lease.state == LeaseState::Fresh);
-        match lease.and_then(|lease| Some((lease.namespace, lease.holder?))) {
+        // A holder is any text, and kubectl would obey one that starts with a dash.
+        match lease.and_then(|lease| Some((lease.namespace, object_name(&lease.holder?).ok()?))) {
             Some((namespace, pod)) => Step::run(
                 format!("{text}:"),
                 self.kubectl.command(&[

@@ -6,9 +6,9 @@ use jiff::{SignedDuration, Timestamp};
 use serde::Serialize;
 
 use super::snapshot::Snapshot;
-use crate::cluster::names;
-use crate::inspect::objects::Lease;
-use crate::inspect::reader::LEASE_PREFIX;
+use crate::cluster::names::{self, LEASE_PREFIX};
+use crate::inspect::lease::Lease;
+use crate::inspect::objects::attaching_drivers;
 
 #[derive(Serialize)]
 pub(super) struct Driver {
@@ -42,9 +42,8 @@ impl Leadership {
             .clone()
             .filter(|holder| !holder.is_empty());
         let duration = SignedDuration::from_secs(lease.spec.lease_duration_seconds.into());
-        let ends = lease
-            .spec
-            .renew_time
+        let renewed = lease.renewed();
+        let ends = renewed
             .unwrap_or_default()
             .checked_add(duration)
             .unwrap_or(Timestamp::MAX);
@@ -56,24 +55,15 @@ impl Leadership {
         Self {
             namespace: lease.metadata.namespace.clone(),
             holder,
-            renewed: lease.spec.renew_time,
+            renewed,
             state,
             ends,
         }
     }
 }
 
-/// A driver that moved to another namespace leaves its old Lease behind, so the latest counts.
 pub(super) fn leadership(cluster: &Snapshot, driver: &str) -> Option<Leadership> {
-    let name = names::lease(driver);
-    let leases = cluster
-        .leases
-        .iter()
-        .flatten()
-        .filter(|lease| lease.metadata.name == name);
-    leases
-        .max_by_key(|lease| lease.spec.renew_time)
-        .map(|lease| Leadership::new(lease, cluster.now))
+    Lease::of(driver, cluster.leases.as_ref()?).map(|lease| Leadership::new(lease, cluster.now))
 }
 
 /// The drivers that need an attacher, with `others` that a waiting pod led to.
@@ -81,20 +71,10 @@ pub(super) fn list<'a>(
     cluster: &'a Snapshot,
     others: impl Iterator<Item = &'a str>,
 ) -> Vec<Driver> {
-    let declared = cluster
-        .drivers
-        .iter()
-        .flatten()
-        .filter(|(_, driver)| driver.needs_attach());
-    let in_use = cluster
-        .attachments
-        .iter()
-        .map(|attachment| attachment.spec.attacher.as_str());
-    let mut drivers: BTreeSet<&str> = declared
-        .map(|(name, _)| name.as_str())
-        .chain(in_use)
-        .chain(others)
-        .collect();
+    let mut drivers: BTreeSet<&str> =
+        attaching_drivers(cluster.drivers.as_ref(), &cluster.attachments)
+            .chain(others)
+            .collect();
 
     // A driver with neither a CSIDriver nor an attachment is known only by its Lease's name.
     let named: BTreeSet<String> = drivers.iter().map(|driver| names::lease(driver)).collect();

@@ -36,7 +36,7 @@ impl ErrorKind {
             };
         }
         // In each list, ours come before the Go sidecar's.
-        if starts(&["waiting for node "]) && text.contains(" to let go ") {
+        if holder(error).is_some() {
             Self::OldNode
         } else if starts(&["waiting for node ", "csinode.storage.k8s.io ", "CSINode "]) {
             Self::NodeMissing
@@ -61,6 +61,13 @@ impl ErrorKind {
             Self::Other
         }
     }
+}
+
+/// The attachment that our attacher waits for.
+pub(super) fn holder(error: &VolumeError) -> Option<&str> {
+    let wait = error.message.strip_prefix("waiting for node ")?;
+    let (_, holder) = wait.split_once(" to let go of the volume: VolumeAttachment ")?;
+    holder.split(' ').next()
 }
 
 /// The text without gRPC's boilerplate, and without the mount options that the Go sidecar leaves in.

@@ -2,8 +2,9 @@
 
 use super::cause::Cause;
 use super::diagnose::Doctor;
+use super::error_text;
 use super::report::Finding;
-use crate::inspect::objects::{Attachment, Node, Pv};
+use crate::inspect::objects::{Attachment, Node, Pv, VolumeError};
 use crate::inspect::text::Step;
 
 const OUT_OF_SERVICE: &str = "node.kubernetes.io/out-of-service";
@@ -22,18 +23,33 @@ impl Doctor<'_> {
         let holder = others
             .filter(|va| va.status.attached || va.is_deleting())
             .max_by_key(|va| va.status.attached)?;
-        let (cause, why, next) = self.why_held(pv, holder);
-        let message = format!("node {} still holds the disk: {why}", holder.spec.node_name);
-        Some(Finding {
-            cause,
-            message,
-            held_by: Some(holder.metadata.name.clone()),
-            next,
-        })
+        Some(self.held_by(holder))
     }
 
-    fn why_held(&self, pv: &Pv, holder: &Attachment) -> (Cause, String, Vec<Step>) {
-        let name = &holder.spec.node_name;
+    /// The attacher also waits for another PV of the same disk, and for an attach that may have happened.
+    pub fn held_according_to(&self, error: &VolumeError) -> Option<Finding> {
+        let name = error_text::holder(error)?;
+        let mut attachments = self.cluster.attachments.iter();
+        Some(self.held_by(attachments.find(|va| va.metadata.name == name)?))
+    }
+
+    fn held_by(&self, holder: &Attachment) -> Finding {
+        let (cause, why, next) = self.why_held(holder);
+        let holds = if holder.status.attached {
+            "still holds"
+        } else {
+            "may still hold"
+        };
+        Finding {
+            cause,
+            message: format!("node {} {holds} the disk: {why}", holder.spec.node_name),
+            held_by: Some(holder.metadata.name.clone()),
+            next,
+        }
+    }
+
+    fn why_held(&self, holder: &Attachment) -> (Cause, String, Vec<Step>) {
+        let (name, pv) = (&holder.spec.node_name, self.pv_of(holder));
         if holder.is_deleting() {
             let why = if holder.status.detach_error.is_some() {
                 "its detach is failing"
@@ -63,7 +79,7 @@ impl Doctor<'_> {
             }
             known => known.flatten(),
         };
-        if let Some(pod) = self.pod_using(pv, name) {
+        if let Some(pod) = pv.and_then(|pv| self.pod_using(pv, name)) {
             let (namespace, pod_name) = (&pod.metadata.namespace, &pod.metadata.name);
             let (why, next) = match pod.metadata.deletion_timestamp {
                 Some(_) => (
@@ -85,7 +101,7 @@ impl Doctor<'_> {
             );
         }
         let mounted = node
-            .zip(holder.handle(Some(pv)))
+            .zip(holder.handle(pv))
             .is_some_and(|(node, handle)| node.reports_in_use(&holder.spec.attacher, &handle));
         let (why, next) = if mounted {
             (

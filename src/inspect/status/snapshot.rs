@@ -6,7 +6,8 @@ use anyhow::{Result, bail, ensure};
 use jiff::Timestamp;
 
 use super::waits::Scope;
-use crate::inspect::objects::{Attachment, CsiDriver, CsiNode, Lease, Node, Pod, Pv, Pvc, node_id};
+use crate::inspect::lease::Lease;
+use crate::inspect::objects::{Attachment, CsiDriver, CsiNode, Node, Pod, Pv, Pvc};
 use crate::inspect::reader::{Gap, Lookup, Reader};
 
 /// Past this many namespaces, one list of the whole cluster is cheaper than one for each.
@@ -129,7 +130,7 @@ impl Snapshot {
     }
 
     pub fn node_id(&self, node: &str, driver: &str) -> Option<&str> {
-        node_id(self.csi_nodes.as_ref()?.get(node)?, driver)
+        self.csi_nodes.as_ref()?.get(node)?.node_id(driver)
     }
 
     /// Kubernetes attaches unless a CSIDriver says otherwise.

@@ -520,3 +520,99 @@ fn a_mistyped_driver_is_an_error_and_not_good_news() {
         "no driver disc attaches volumes here; those that do: disk.example.com"
     );
 }
+
+#[test]
+fn a_lease_holder_never_becomes_a_flag_of_a_suggested_command() {
+    let text = |holder| {
+        let case = Case::new().va("n1", taken()).lease(holder, 1);
+        case.report().text()
+    };
+    assert!(text("ctrl-0").contains("kubectl -n default logs ctrl-0 "));
+    assert!(!text("--server=https://example.com").contains("kubectl"));
+}
+
+#[test]
+fn a_lease_is_as_old_as_the_api_server_says_whatever_its_holders_clock() {
+    let causes = |claimed: &str, written: i64| {
+        let writers = json!([
+            {"time": ago(written), "fieldsV1": {"f:spec": {"f:renewTime": {}}}},
+            {"time": ago(0), "fieldsV1": {"f:metadata": {"f:labels": {}}}},
+        ]);
+        let lease = json!({
+            "metadata": {"name": "external-attacher-leader-disk-example-com", "managedFields": writers},
+            "spec": {"holderIdentity": "ctrl-0", "leaseDurationSeconds": 15, "renewTime": claimed},
+        });
+        let case = Case::new().va("n1", json!({}));
+        case.with(|cluster| cluster.leases = Some(vec![parse(lease, json!({}))]))
+            .causes()
+    };
+    assert_eq!(causes(&ago(600), 2), [NotPickedUp]);
+    assert_eq!(causes(&ago(-600), 20), [NoLeader]);
+    assert_eq!(causes("9999-12-31T23:59:59.000000Z", 20), [NoLeader]);
+}
+
+#[test]
+fn the_holder_that_the_attacher_waits_for_is_named_while_it_exists() {
+    let wait = crate::handler::Wait::OldNode {
+        node: "n2".into(),
+        attachment: "va-n2".into(),
+    };
+    let waiting = || Case::failed(&wait.to_string());
+    let of_another_pv =
+        json!({"spec": {"source": {"persistentVolumeName": "twin"}}, "status": {"attached": true}});
+    for (holder, holds) in [(of_another_pv, "still holds"), (taken(), "may still hold")] {
+        let report = waiting().va("n2", holder).report();
+        let finding = &report.waits[0].finding;
+        assert_eq!(
+            (finding.cause, finding.held_by.as_deref()),
+            (HeldByNode, Some("va-n2"))
+        );
+        assert!(finding.message.starts_with(&format!("node n2 {holds} ")));
+    }
+    assert_eq!(waiting().causes(), [InFlight]);
+}
+
+#[test]
+fn a_running_pod_is_shown_only_when_it_lost_its_disk() {
+    let causes = |status: Value| {
+        let scope = Scope {
+            pod: Some("web".into()),
+            ..Scope::default()
+        };
+        let case = Case::new().pod("web", "n1", json!({"status": {"phase": "Running"}}));
+        let report = case.va("n1", json!({"status": status})).within(&scope);
+        Vec::from_iter(report.unwrap().waits.iter().map(|wait| wait.finding.cause))
+    };
+    assert_eq!(causes(json!({"attached": true})), []);
+    assert_eq!(
+        causes(json!({"attached": true, "attachError": {"message": "x"}})),
+        [DriftRepairFailing]
+    );
+}
+
+#[test]
+fn only_the_status_says_detached_and_never_a_missing_finalizer() {
+    for (attached, expected) in [(false, "detached, but"), (true, "not marked as detached")] {
+        let metadata = json!({"deletionTimestamp": ago(1), "finalizers": ["example.com/backup"]});
+        let patch = json!({"metadata": metadata, "status": {"attached": attached}});
+        let report = Case::new().va("n1", patch).report();
+        let message = &report.waits[0].finding.message;
+        assert!(message.starts_with(expected), "{message}");
+    }
+}
+
+#[test]
+fn the_patch_is_withheld_while_the_record_of_what_to_verify_is_unreadable() {
+    for record in [r#"{"version":2}"#, "{"] {
+        let annotations = json!({crate::cluster::record::ANNOTATION: record});
+        let patch = merged(
+            failing_detach("no"),
+            json!({"metadata": {"annotations": annotations}}),
+        );
+        let text = Case::new().va("n1", patch).report().text();
+        assert!(
+            text.contains("are unknown: annotation") && !text.contains("patch"),
+            "{text}"
+        );
+    }
+}

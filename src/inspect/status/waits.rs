@@ -40,7 +40,7 @@ pub(super) fn find(
     kubectl: &Kubectl,
 ) -> Vec<Wait> {
     let doctor = Doctor::new(cluster, kubectl);
-    let pods = cluster.pods.iter().filter(|pod| pod.is_starting());
+    let pods = cluster.pods.iter();
     let pods = pods.filter(|pod| pod.spec.node_name.is_some() || scope.pod.is_some());
     let mut waits: Vec<Wait> = pods
         .flat_map(|pod| {
@@ -130,6 +130,13 @@ fn of_pod(doctor: &Doctor, pod: &Pod, claim: String) -> Option<Wait> {
         .map(|pvc| pvc.spec.volume_name.as_deref());
     let pv_name = bound_to.flatten().filter(|name| !name.is_empty());
     let pv = pv_name.and_then(|name| cluster.pvs.as_ref()?.get(name));
+    let attachment = pv_name.and_then(|name| {
+        let mut all = doctor.attachments_of(name);
+        all.find(|va| Some(&va.spec.node_name) == pod.spec.node_name.as_ref())
+    });
+    if !pod.is_starting() && !attachment.is_some_and(Attachment::is_lost) {
+        return None;
+    }
     let row = |since: Timestamp, finding: Finding| Wait {
         namespace: Some(namespace.clone()),
         pod: Some(pod.metadata.name.clone()),
@@ -175,10 +182,7 @@ fn of_pod(doctor: &Doctor, pod: &Pod, claim: String) -> Option<Wait> {
             Finding::new(Cause::NotScheduled, "the pod has no node yet", next),
         ));
     };
-    if let Some(attachment) = doctor
-        .attachments_of(pv_name)
-        .find(|va| &va.spec.node_name == node)
-    {
+    if let Some(attachment) = attachment {
         let wait = match attachment.is_settled() {
             true => row(
                 since.max(attachment.metadata.creation_timestamp),

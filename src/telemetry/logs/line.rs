@@ -13,7 +13,7 @@ use tracing::{
 };
 
 use super::{source, verbosity};
-use crate::text::with_causes;
+use crate::text::{is_unsafe, with_causes};
 
 pub(super) struct Line {
     site: &'static Metadata<'static>,
@@ -134,12 +134,11 @@ impl Display for Quoted<'_> {
     fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
         f.write_char('"')?;
         for c in self.0.chars() {
-            let separator_or_bidi = matches!(c, '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}');
             match c {
                 '"' | '\\' => write!(f, "\\{c}")?,
                 '\n' => f.write_str("\\n")?,
                 '\t' => f.write_str("\\t")?,
-                _ if c.is_control() || separator_or_bidi => write!(f, "\\u{:04x}", u32::from(c))?,
+                _ if is_unsafe(c) => write!(f, "\\u{:04x}", u32::from(c))?,
                 _ => f.write_char(c)?,
             }
         }

@@ -5,15 +5,13 @@ use std::process::Command;
 use anyhow::Result;
 use mock_driver::Status;
 use serde_json::{Value, json};
-use testbed::objects::{CLUSTER_ROLE_BINDINGS, CLUSTER_ROLES, EVENTS};
+use testbed::objects::{CLUSTER_ROLE_BINDINGS, CLUSTER_ROLES, CSI_DRIVERS, EVENTS};
 use testbed::{Signal, User, free_port, until};
 
 use super::helm::{Helm, chart, values};
 use super::kubelet::{self, container, probed};
 use crate::command::output_of;
 use crate::world::{BINARY, World};
-
-const CSI_DRIVERS: &str = "/apis/storage.k8s.io/v1/csidrivers";
 
 #[tokio::test]
 async fn a_release_attaches_under_the_restricted_level_upgrades_and_leaves_nothing() -> Result<()> {

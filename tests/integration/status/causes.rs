@@ -4,20 +4,13 @@ use std::path::Path;
 use std::time::Duration;
 
 use anyhow::Result;
-use mock_driver::{Status, Verb};
+use mock_driver::{Capability, Status, Verb};
 use serde_json::json;
-use testbed::objects::{self, ATTACHMENTS, CSI_NODES, NODES, PODS, PVS};
+use testbed::objects::{self, ATTACHMENTS, CSI_NODES, LEASES, NODES, PODS, PVS};
 use testbed::{Signal, programs, until};
 
 use super::stage::world;
-use crate::world::BINARY;
-
-const SHORT_LEASE: [&str; 4] = [
-    "--leader-election",
-    "--leader-election-lease-duration=8s",
-    "--leader-election-renew-deadline=7s",
-    "--leader-election-retry-period=500ms",
-];
+use crate::world::{BINARY, SHORT_LEASE};
 
 #[tokio::test]
 async fn another_node_holds_the_disk_and_the_taint_is_for_a_machine_that_is_off() -> Result<()> {
@@ -66,6 +59,37 @@ async fn another_node_holds_the_disk_and_the_taint_is_for_a_machine_that_is_off(
     Ok(())
 }
 
+#[tokio::test]
+async fn a_leader_whose_clock_is_off_is_not_taken_for_dead() -> Result<()> {
+    let w = world().await?;
+    let driver = w.driver.name();
+    let name = format!("external-attacher-leader-{}", driver.replace('.', "-"));
+    let spec = json!({"holderIdentity": "slow", "leaseDurationSeconds": 600, "renewTime": "2001-01-01T00:00:00.000000Z"});
+    let lease = json!({"metadata": {"name": name}, "spec": spec});
+    w.api.create(LEASES, &lease).await?;
+    let ran = w.inspect(&["status", "--driver", &driver]).await?;
+    ran.shows(0, &["default/slow  fresh"]);
+    Ok(())
+}
+
+#[tokio::test]
+async fn a_running_pod_whose_disk_was_lost_is_not_called_healthy() -> Result<()> {
+    let w = world().await?;
+    w.driver.add_capabilities(&[
+        Capability::ListVolumes,
+        Capability::ListVolumesPublishedNodes,
+    ]);
+    w.start(&["--reconcile-sync=200ms"])?;
+    w.machine("n1").await?;
+    w.claim("a", json!({})).await?;
+    w.running_pod("web", "a", "n1").await?;
+    w.driver.refuse(Status::internal("no slot"));
+    w.driver.set_attached("vol-a", "id-n1", false);
+    let ran = w.diagnosed("web", "drift-repair-failing").await?;
+    ran.shows(1, &[&w.name("web"), "no slot"]);
+    Ok(())
+}
+
 async fn a_dead_attacher_is_told_from_a_slow_driver(binary: &Path) -> Result<()> {
     let w = world().await?;
     w.machine("n1").await?;
@@ -86,6 +110,12 @@ async fn a_dead_attacher_is_told_from_a_slow_driver(binary: &Path) -> Result<()>
     w.diagnosed("web", "in-flight")
         .await?
         .shows(0, &["fresh, renewed", "the attach is with the driver"]);
+    let renewed = async || {
+        let args = ["status", "-o", "json", "--driver", &w.driver.name()];
+        anyhow::Ok(w.inspect(&args).await?.json()["drivers"][0]["lease"]["renewed"].take())
+    };
+    let first = renewed().await?;
+    until("a renewal shows", async || Ok(renewed().await? != first)).await?;
 
     sidecar.signal(Signal::KILL)?;
     w.diagnosed("web", "no-leader")

@@ -21,7 +21,7 @@ const START_LIMIT: Duration = Duration::from_secs(240);
 /// What to run beside the bare API server.
 #[derive(Clone, Debug, Default)]
 pub struct Options {
-    /// Record the requests of all but the admin, for [`Cluster::requests`].
+    /// Record the requests of all but the admin, for [`Cluster::requests_mentioning`].
     pub audit: bool,
     /// Run the storage controllers, which bind claims and make VolumeAttachments for Pods.
     pub controller_manager: bool,
@@ -148,12 +148,7 @@ impl Cluster {
         self.write_kubeconfig(name, &self.service_account_token("default", name).await?)
     }
 
-    /// The audit log so far, which has each request once it is answered. Needs [`Options::audit`].
-    pub fn requests(&self) -> Result<Vec<Value>> {
-        self.requests_mentioning("")
-    }
-
-    /// Like [`Self::requests`], for the entries that have this text anywhere.
+    /// The answered requests whose entries in the audit log have this text. Needs [`Options::audit`].
     pub fn requests_mentioning(&self, text: &str) -> Result<Vec<Value>> {
         let log = fs::read_to_string(self.dir.join("audit.log")).context("no audit log")?;
         let entries = log.lines().filter(|line| line.contains(text));
@@ -161,11 +156,6 @@ impl Cluster {
         Ok(entries
             .filter_map(|line| serde_json::from_str(line).ok())
             .collect())
-    }
-
-    /// The API server's process ID, while it runs.
-    pub fn api_server_pid(&self) -> Option<u32> {
-        self.api_server().as_ref().map(Process::pid)
     }
 
     /// Kills the API server. etcd keeps the objects.

@@ -4,6 +4,7 @@ use serde_json::{Map, Value, json};
 
 pub const ATTACHMENTS: &str = "/apis/storage.k8s.io/v1/volumeattachments";
 pub const PVS: &str = "/api/v1/persistentvolumes";
+pub const CSI_DRIVERS: &str = "/apis/storage.k8s.io/v1/csidrivers";
 pub const CSI_NODES: &str = "/apis/storage.k8s.io/v1/csinodes";
 pub const NODES: &str = "/api/v1/nodes";
 pub const CLUSTER_ROLES: &str = "/apis/rbac.authorization.k8s.io/v1/clusterroles";

@@ -12,9 +12,7 @@ use tower::{BoxError, ServiceExt};
 use super::{names::escape, transport::Transport};
 use crate::{fence::Fence, text};
 
-const TIMEOUT: Duration = Duration::from_secs(30);
-/// Small pages keep the peak of memory low while a large cluster is listed.
-const PAGE_SIZE: usize = 128;
+pub(super) const TIMEOUT: Duration = Duration::from_secs(30);
 /// Far above a full page of the largest objects that clusters hold.
 const MAX_REPLY: usize = 256 << 20;
 const MAX_RETRY_AFTER: Duration = Duration::from_secs(60);
@@ -65,8 +63,8 @@ impl Request {
     }
 
     /// `collection` may carry a query.
-    pub fn page(collection: &str, token: &str) -> Self {
-        let query = format!("limit={PAGE_SIZE}&continue={}", escape(token));
+    pub fn page(collection: &str, size: usize, token: &str) -> Self {
+        let query = format!("limit={size}&continue={}", escape(token));
         Self::read(
             "list",
             with_query(collection, query.trim_end_matches("&continue=")),
@@ -269,7 +267,7 @@ impl Api {
         parse(request, &reply)
     }
 
-    /// For a watch: the deadline covers only the reply's head.
+    /// For a watch or a list: the deadline covers only the reply's head.
     pub async fn stream(&self, request: &Request) -> Result<Body, ApiError> {
         within_deadline(request, self.start(request)).await
     }
@@ -320,7 +318,7 @@ fn refusal(
     .into_error(request, retry_after)
 }
 
-pub(crate) fn broken(request: &Request, error: &BoxError) -> ApiError {
+fn broken(request: &Request, error: &BoxError) -> ApiError {
     request.error(ErrorKind::Unavailable, text::with_causes(error.as_ref()))
 }
 
@@ -352,24 +350,28 @@ async fn within_deadline<T>(
 /// Copies each frame at once, so that the connection can reuse its buffer.
 async fn read(request: &Request, mut body: Body) -> Result<Vec<u8>, ApiError> {
     let mut reply = Vec::new();
-    while let Some(frame) = body.frame().await {
-        append(request, &mut reply, frame)?;
+    while let Some(chunk) = next_chunk(request, &mut body, reply.len(), TIMEOUT).await? {
+        reply.extend_from_slice(&chunk);
     }
     Ok(reply)
 }
 
-pub(crate) fn append(
+/// `held` is how much of the body the caller still has in memory.
+pub(super) async fn next_chunk(
     request: &Request,
-    buffer: &mut Vec<u8>,
-    frame: Result<hyper::body::Frame<Bytes>, BoxError>,
-) -> Result<(), ApiError> {
-    if let Some(data) = frame.map_err(|error| broken(request, &error))?.data_ref() {
-        if buffer.len() + data.len() > MAX_REPLY {
-            return Err(request.error(ErrorKind::Refused, "the reply is over 256 MiB"));
-        }
-        buffer.extend_from_slice(data);
+    body: &mut Body,
+    held: usize,
+    patience: Duration,
+) -> Result<Option<Bytes>, ApiError> {
+    if held > MAX_REPLY {
+        return Err(request.error(ErrorKind::Refused, "the reply is over 256 MiB"));
     }
-    Ok(())
+    match timeout(patience, body.frame()).await {
+        Ok(Some(Ok(frame))) => Ok(Some(frame.into_data().unwrap_or_default())),
+        Ok(Some(Err(error))) => Err(broken(request, &error)),
+        Ok(None) => Ok(None),
+        Err(_) => Err(request.error(ErrorKind::Unavailable, "the connection went silent")),
+    }
 }
 
 #[cfg(test)]

@@ -7,6 +7,7 @@ pub(crate) mod kubeconfig;
 pub(crate) mod lease;
 pub(crate) mod names;
 pub(crate) mod objects;
+mod page;
 pub(crate) mod record;
 pub(crate) mod requests;
 pub(crate) mod secret;

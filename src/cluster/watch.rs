@@ -6,13 +6,14 @@
 use std::time::Duration;
 
 use futures::stream::{self, BoxStream};
-use http_body_util::BodyExt;
+
 use serde::Deserialize;
-use tokio::time::{Instant, sleep, timeout};
+use tokio::time::{Instant, sleep};
 use tracing::{debug, info, warn};
 
 use super::{
     api::{self, Api, ApiError, Body, ErrorKind, Page, Request, Status},
+    page::Splitter,
     wire::Object,
 };
 use crate::backoff::Backoff;
@@ -20,6 +21,8 @@ use crate::backoff::Backoff;
 /// The server ends each watch after this long, so a longer silence means a dead connection.
 const LENGTH: Duration = Duration::from_secs(60);
 const SILENCE: Duration = Duration::from_secs(70);
+/// Pages are parsed as they arrive, so their size costs us no memory.
+const PAGE_SIZE: usize = 2500;
 const LOG_EVERY: Duration = Duration::from_secs(30);
 
 pub(crate) enum Change<T> {
@@ -66,7 +69,11 @@ struct Follower {
 
 enum Phase {
     Start,
-    Listing { token: String },
+    /// `page` is the reply under way.
+    Listing {
+        token: String,
+        page: Option<PageReader>,
+    },
     Listed,
     Connecting,
     Watching(Lines),
@@ -95,20 +102,37 @@ impl Follower {
             Phase::Start => {
                 self.phase = Phase::Listing {
                     token: String::new(),
+                    page: None,
                 };
                 Ok(Some(Change::ListStarts))
             }
-            Phase::Listing { token } => {
-                let page: Page<T> = self
-                    .api
-                    .send(&Request::page(&self.collection, token))
-                    .await?;
-                *token = page.metadata.token;
-                if token.is_empty() {
-                    self.version = page.metadata.resource_version;
-                    self.phase = Phase::Listed;
+            Phase::Listing {
+                token,
+                page: page @ None,
+            } => {
+                let request = Request::page(&self.collection, PAGE_SIZE, token);
+                let body = self.api.stream(&request).await?;
+                *page = Some(PageReader {
+                    request,
+                    body,
+                    splitter: Splitter::default(),
+                });
+                Ok(None)
+            }
+            Phase::Listing {
+                page: Some(page), ..
+            } => {
+                if let Some(items) = page.next_items().await? {
+                    return Ok(Some(Change::Listed(items)));
                 }
-                Ok(Some(Change::Listed(page.items.unwrap_or_default())))
+                let Page::<T> { metadata, .. } =
+                    api::parse(&page.request, &page.splitter.envelope)?;
+                self.version = metadata.resource_version;
+                self.phase = match metadata.token {
+                    token if token.is_empty() => Phase::Listed,
+                    token => Phase::Listing { token, page: None },
+                };
+                Ok(None)
             }
             Phase::Listed => {
                 self.phase = Phase::Connecting;
@@ -158,10 +182,15 @@ impl Follower {
             self.complained = Some(Instant::now());
             warn!(err = %error, "Cannot follow the API server; trying again");
         }
-        if matches!(error.kind, ErrorKind::Expired | ErrorKind::Refused) {
-            self.phase = Phase::Start;
-        } else if matches!(self.phase, Phase::Watching(_)) {
-            self.phase = Phase::Connecting;
+        match &mut self.phase {
+            _ if matches!(error.kind, ErrorKind::Expired | ErrorKind::Refused) => {
+                self.phase = Phase::Start
+            }
+            // A first page that is asked for again is of a later moment than the part that came.
+            Phase::Listing { token, .. } if token.is_empty() => self.phase = Phase::Start,
+            Phase::Listing { page, .. } => *page = None,
+            Phase::Watching(_) => self.phase = Phase::Connecting,
+            Phase::Start | Phase::Listed | Phase::Connecting => {}
         }
         sleep(
             self.backoff
@@ -169,6 +198,33 @@ impl Follower {
                 .max(error.retry_after().unwrap_or_default()),
         )
         .await;
+    }
+}
+
+struct PageReader {
+    request: Request,
+    body: Body,
+    splitter: Splitter,
+}
+
+impl PageReader {
+    /// The items that the next chunk completes, or `None` at the page's end.
+    async fn next_items<T: Object>(&mut self) -> Result<Option<Vec<T>>, ApiError> {
+        let Some(chunk) = api::next_chunk(
+            &self.request,
+            &mut self.body,
+            self.splitter.held(),
+            api::TIMEOUT,
+        )
+        .await?
+        else {
+            return Ok(None);
+        };
+        let mut items = Vec::new();
+        self.splitter.feed(&chunk, |item| {
+            api::parse(&self.request, item).map(|item| items.push(item))
+        })?;
+        Ok(Some(items))
     }
 }
 
@@ -191,14 +247,9 @@ impl Lines {
             }
             self.buffer.drain(..std::mem::take(&mut self.read));
             searched = self.buffer.len();
-            match timeout(SILENCE, self.body.frame()).await {
-                Ok(Some(frame)) => api::append(&self.request, &mut self.buffer, frame)?,
-                Ok(None) => return Ok(None),
-                Err(_) => {
-                    return Err(self
-                        .request
-                        .error(ErrorKind::Unavailable, "the connection went silent"));
-                }
+            match api::next_chunk(&self.request, &mut self.body, searched, SILENCE).await? {
+                Some(chunk) => self.buffer.extend_from_slice(&chunk),
+                None => return Ok(None),
             }
         }
     }

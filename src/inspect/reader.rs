@@ -18,6 +18,7 @@ use crate::cluster::api::{Api, ApiError, ErrorKind, Page, Request};
 use crate::cluster::names::{LEASE_PREFIX, escape};
 use crate::cluster::transport::{self, Transport};
 
+const PAGE_SIZE: usize = 250;
 const FIRST_CONTACT: Duration = Duration::from_secs(15);
 const THROTTLED_TRIES: usize = 4;
 const METADATA_ONLY: &str = "application/json;as=PartialObjectMetadata;g=meta.k8s.io;v=v1";
@@ -177,7 +178,9 @@ impl Reader {
         );
         let (mut objects, mut token) = (Vec::new(), String::new());
         loop {
-            let page = self.send::<Page<T>>(&Request::page(&path, &token)).await;
+            let page = self
+                .send::<Page<T>>(&Request::page(&path, PAGE_SIZE, &token))
+                .await;
             let page = page
                 .map_err(|error| self.note(T::RESOURCE, namespace, error))
                 .ok()?;

@@ -18,7 +18,7 @@ use tokio::time::Instant;
 
 use super::{
     Lane,
-    limit::{self, Limit},
+    limit::{self, Limit, Success},
     turns::{Rank, Turns},
     volumes::Volumes,
 };
@@ -71,7 +71,7 @@ enum Standing {
 struct Flight {
     spec: CallSpec,
     started: Instant,
-    load: usize,
+    load: [usize; 2],
     standing: Standing,
 }
 
@@ -95,16 +95,15 @@ struct Load {
 }
 
 impl Load {
-    fn fits(&self, limit: usize, direction: Direction) -> bool {
-        let tenth = limit / 10;
-        let kept_for_idle_lanes = if self.lane > 0 { tenth } else { 0 };
+    fn fits(&self, limit: usize, direction: Direction, of_direction: usize) -> bool {
+        let kept_for_idle_lanes = |limit| if self.lane > 0 { limit / 10 } else { 0 };
         let (total, own) = (
             self.by_direction.iter().sum::<usize>(),
             self.by_direction[direction as usize],
         );
-        total + kept_for_idle_lanes < limit
-            && own + kept_for_idle_lanes + tenth < limit
-            && self.node + 2 * tenth < limit
+        total + kept_for_idle_lanes(limit) < limit
+            && own + kept_for_idle_lanes(of_direction) + of_direction / 10 < of_direction
+            && self.node + 2 * (limit / 10) < limit
     }
 }
 
@@ -240,16 +239,33 @@ impl<K: Ord + Clone> Calls<K> {
             Verdict::Succeeded => {
                 (state.sick, state.failures) = (false, 0);
                 if standing == Standing::Counted {
-                    self.limit
-                        .succeeded(direction, now - started, load, self.has_waiting(), now);
-                    self.find_hung_before(id, now);
+                    let waiting = Direction::BOTH.map(|direction| self.has_waiting_for(direction));
+                    let other = 1 - direction as usize;
+                    let alone = !waiting[other] && self.counted[other].is_empty();
+                    self.limit.succeeded(
+                        &Success {
+                            direction,
+                            took: now - started,
+                            load,
+                            waiting,
+                            alone,
+                        },
+                        now,
+                    );
+                    for suspect in Direction::BOTH {
+                        let overdue = self.limit.hung_after(suspect, direction);
+                        self.find_hung_before(id, suspect, overdue, now);
+                    }
                 }
             }
             Verdict::Overloaded
                 if standing == Standing::Counted && state.failures < TELLING_FAILURES =>
             {
                 state.failures += 1;
-                self.limit.overloaded(load, now);
+                let on_node: usize = self.on_node(&spec.lane, |state| state.counted).iter().sum();
+                let only_node = on_node > 0 && on_node == self.counted();
+                self.limit
+                    .overloaded(load.iter().sum(), &spec.lane.node, only_node, now);
             }
             _ => {}
         }
@@ -276,7 +292,15 @@ impl<K: Ord + Clone> Calls<K> {
     }
 
     fn has_waiting(&self) -> bool {
-        self.waiting.iter().flatten().any(|turns| !turns.is_empty())
+        Direction::BOTH
+            .into_iter()
+            .any(|direction| self.has_waiting_for(direction))
+    }
+
+    fn has_waiting_for(&self, direction: Direction) -> bool {
+        self.waiting[direction as usize]
+            .iter()
+            .any(|turns| !turns.is_empty())
     }
 
     fn line_up(&mut self, key: &K) {
@@ -294,7 +318,9 @@ impl<K: Ord + Clone> Calls<K> {
     fn rank_of(&self, lane: &Lane, retry: bool) -> Rank {
         match self.lanes.get(lane) {
             Some(state) if state.sick => SICK + state.trials[usize::from(retry)],
-            state => state.map_or(IDLE, |state| state.in_flight),
+            // After a refusal another lane goes first, which shows whether the driver or the node is full.
+            Some(state) if state.in_flight > 0 => state.in_flight + usize::from(state.failures),
+            _ => IDLE,
         }
     }
 
@@ -350,19 +376,24 @@ impl<K: Ord + Clone> Calls<K> {
 
     /// The newest idle lane, as older ones may be more of the sick, and when it may go.
     fn scout(&self) -> Option<(Instant, &Lane, bool)> {
-        let mut choices = [false, true]
+        let scouts = self
+            .directions()
             .into_iter()
-            .flat_map(|retry| self.directions().map(|direction| (direction, retry)));
-        let (lane, retry) = choices.find_map(|(direction, retry)| {
+            .filter_map(|direction| self.scout_for(direction));
+        scouts.min_by_key(|(at, ..)| *at)
+    }
+
+    fn scout_for(&self, direction: Direction) -> Option<(Instant, &Lane, bool)> {
+        let (lane, retry) = [false, true].into_iter().find_map(|retry| {
             let idle = self.waiting[direction as usize][usize::from(retry)].ranked(IDLE..IDLE + 1);
             idle.rev()
                 .take(CANDIDATES)
                 .find(|(_, lane)| self.fits_cap(lane, 0))
                 .map(|(_, lane)| (lane, retry))
         })?;
-        let newest = self
-            .flights
-            .get(self.counted.iter().filter_map(BTreeSet::last).max()?)?;
+        let newest = self.counted[direction as usize].last();
+        let newest = newest.or_else(|| self.counted.iter().find_map(BTreeSet::last));
+        let newest = self.flights.get(newest?)?;
         let patience = self
             .limit
             .overdue_after(newest.spec.lane.direction)
@@ -378,18 +409,23 @@ impl<K: Ord + Clone> Calls<K> {
             node: on_node.iter().sum(),
             lane: on_node[lane.direction as usize],
         };
-        load.fits(self.limit.get(), lane.direction)
+        load.fits(
+            self.limit.get(),
+            lane.direction,
+            self.limit.of(lane.direction),
+        )
     }
 
     /// The sick share one `lane` figure, so that together they cannot take the idle lanes' room.
     fn fits_cap(&self, lane: &Lane, in_lane: usize) -> bool {
         let node = self.on_node(lane, |state| state.in_flight).iter().sum();
+        let cap = self.cap.unwrap_or(limit::MAX);
         Load {
             by_direction: self.in_flight,
             node,
             lane: in_lane,
         }
-        .fits(self.cap.unwrap_or(limit::MAX), lane.direction)
+        .fits(cap, lane.direction, cap)
     }
 
     fn on_node(&self, lane: &Lane, count: fn(&LaneState) -> usize) -> [usize; 2] {
@@ -427,7 +463,7 @@ impl<K: Ord + Clone> Calls<K> {
         };
         self.in_flight[direction] += 1;
         self.last_direction = lane.direction;
-        let load = self.counted();
+        let load = self.counted.each_ref().map(BTreeSet::len);
         self.flights.insert(
             id,
             Flight {
@@ -442,25 +478,28 @@ impl<K: Ord + Clone> Calls<K> {
     }
 
     /// A success that overtook overdue calls shows that the driver itself has room.
-    fn find_hung_before(&mut self, success: CallId, now: Instant) {
-        for direction in Direction::BOTH {
-            let overdue = self.limit.overdue_after(direction);
-            while let Some(&id) = self.counted[direction as usize]
-                .first()
-                .filter(|id| **id < success)
-                && let Some(flight) = self
-                    .flights
-                    .get_mut(&id)
-                    .filter(|flight| now >= flight.started + overdue)
-            {
-                flight.standing = Standing::Hung;
-                let lane = flight.spec.lane.clone();
-                self.counted[direction as usize].remove(&id);
-                let state = self.lanes.entry(lane.clone()).or_default();
-                state.counted -= 1;
-                state.sick = true;
-                self.rank(&lane);
-            }
+    fn find_hung_before(
+        &mut self,
+        success: CallId,
+        direction: Direction,
+        overdue: Duration,
+        now: Instant,
+    ) {
+        while let Some(&id) = self.counted[direction as usize]
+            .first()
+            .filter(|id| **id < success)
+            && let Some(flight) = self
+                .flights
+                .get_mut(&id)
+                .filter(|flight| now >= flight.started + overdue)
+        {
+            flight.standing = Standing::Hung;
+            let lane = flight.spec.lane.clone();
+            self.counted[direction as usize].remove(&id);
+            let state = self.lanes.entry(lane.clone()).or_default();
+            state.counted -= 1;
+            state.sick = true;
+            self.rank(&lane);
         }
     }
 }

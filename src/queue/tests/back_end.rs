@@ -24,6 +24,10 @@ pub(super) struct BackEnd {
     pub length: fn(f64, f64) -> f64,
     /// Calls hang on the nodes below this number.
     pub sick_nodes: usize,
+    /// They refuse at once instead.
+    pub sick_refuse: bool,
+    /// If set, detaches take this long and need none of the capacity.
+    pub detach_length: Option<f64>,
     pub timeout: f64,
     pub cap: Option<usize>,
 }
@@ -35,6 +39,8 @@ impl Default for BackEnd {
             queue: 100_000,
             length: |_, _| 2.0,
             sick_nodes: 0,
+            sick_refuse: false,
+            detach_length: None,
             timeout: 15.0,
             cap: None,
         }
@@ -42,28 +48,30 @@ impl Default for BackEnd {
 }
 
 #[derive(Clone, Copy)]
-pub(super) struct Attach {
+pub(super) struct Job {
     pub at: f64,
     pub node: usize,
+    pub direction: Direction,
 }
 
-pub(super) fn burst(volumes: usize, nodes: usize) -> Vec<Attach> {
+pub(super) fn burst(volumes: usize, nodes: usize) -> Vec<Job> {
     (0..volumes)
-        .map(|volume| Attach {
+        .map(|volume| Job {
             at: 0.0,
             node: volume % nodes,
+            direction: Direction::Attach,
         })
         .collect()
 }
 
 #[derive(Debug, Default)]
 pub(super) struct Outcome {
-    /// Until the last attach on a healthy node.
+    /// Until the last job on a healthy node.
     pub seconds: f64,
     pub refused: usize,
     pub timed_out: usize,
     pub peak: usize,
-    /// The longest that an attach on a healthy node took.
+    /// The longest that a job on a healthy node took.
     pub longest: f64,
 }
 
@@ -88,7 +96,7 @@ pub(super) fn spec(volume: usize, node: usize, direction: Direction) -> CallSpec
 }
 
 impl BackEnd {
-    pub fn serve(&self, attaches: &[Attach]) -> Outcome {
+    pub fn serve(&self, jobs: &[Job]) -> Outcome {
         let steps = |seconds: f64| (seconds * STEPS_PER_SECOND as f64).round() as u64;
         let mut calls = Calls::new(
             self.cap.and_then(NonZeroUsize::new),
@@ -100,17 +108,14 @@ impl BackEnd {
             Outcome::default(),
         );
         let mut due: BTreeMap<u64, Vec<usize>> = BTreeMap::new();
-        (0..attaches.len()).for_each(|volume| {
-            due.entry(steps(attaches[volume].at))
-                .or_default()
-                .push(volume)
-        });
-        let mut failures = vec![0; attaches.len()];
+        (0..jobs.len())
+            .for_each(|volume| due.entry(steps(jobs[volume].at)).or_default().push(volume));
+        let mut failures = vec![0; jobs.len()];
         let mut in_flight: BTreeMap<CallId, Call> = BTreeMap::new();
         let mut inside: VecDeque<CallId> = VecDeque::new();
-        let mut left = attaches
+        let mut left = jobs
             .iter()
-            .filter(|attach| attach.node >= self.sick_nodes)
+            .filter(|job| job.node >= self.sick_nodes)
             .count();
 
         for step in 0..steps(3600.0) {
@@ -123,7 +128,7 @@ impl BackEnd {
                 inside.retain(|other| *other != id);
                 if call.ends.is_some_and(|ends| ends <= step) {
                     calls.finish(id, Verdict::Succeeded, now);
-                    outcome.longest = outcome.longest.max(second - attaches[call.volume].at);
+                    outcome.longest = outcome.longest.max(second - jobs[call.volume].at);
                     left -= 1;
                 } else {
                     calls.finish(id, Verdict::Overloaded, now);
@@ -142,25 +147,30 @@ impl BackEnd {
                     &volume,
                     CallSpec {
                         retry: failures[volume] > 0,
-                        ..spec(volume, attaches[volume].node, Direction::Attach)
+                        ..spec(volume, jobs[volume].node, jobs[volume].direction)
                     },
                 );
             }
             let capacity = (self.capacity)(second);
             while let Some((volume, id, _)) = calls.next(now) {
-                let is_sick = attaches[volume].node < self.sick_nodes;
-                if !is_sick && inside.len() >= capacity.saturating_add(self.queue) {
+                let is_sick = jobs[volume].node < self.sick_nodes;
+                let apart = self
+                    .detach_length
+                    .filter(|_| !is_sick && jobs[volume].direction == Direction::Detach);
+                let enters = !is_sick && apart.is_none();
+                let is_full = inside.len() >= capacity.saturating_add(self.queue);
+                if (enters && is_full) || (is_sick && self.sick_refuse) {
                     calls.finish(id, Verdict::Overloaded, now);
                     outcome.refused += 1;
                     failed.push(volume);
                 } else {
-                    inside.extend((!is_sick).then_some(id));
+                    inside.extend(enters.then_some(id));
                     in_flight.insert(
                         id,
                         Call {
                             volume,
                             deadline: step + steps(self.timeout),
-                            ends: None,
+                            ends: apart.map(|length| step + steps(length)),
                         },
                     );
                 }

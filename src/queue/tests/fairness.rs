@@ -120,7 +120,7 @@ fn a_healthy_volume_on_a_sick_node_goes_ahead_of_the_hung_ones() {
     (0..100).for_each(|key| calls.push(&key, spec(key, 0, Detach)));
     start_all(&mut calls, start);
     let later = start + Duration::from_secs(2);
-    calls.push(&100, spec(100, 1, Attach));
+    calls.push(&100, spec(100, 1, Detach));
     let (_, elsewhere, _) = calls.next(later).unwrap();
     calls.finish(elsewhere, Verdict::Succeeded, later);
     let trials = start_all(&mut calls, later);

@@ -1,6 +1,7 @@
 //! The limit finds each back end's pace. Every bound is a ratio to the best that the back end allows.
 
-use super::back_end::{Attach, BackEnd, Outcome, burst};
+use super::back_end::{BackEnd, Job, Outcome, burst};
+use crate::Direction::{Attach, Detach};
 
 #[track_caller]
 fn assert_within(outcome: &Outcome, best_seconds: f64, ratio: f64, failures: usize) {
@@ -21,7 +22,7 @@ fn a_cloud_is_saturated_within_three_call_lengths() {
 
 #[test]
 fn a_small_back_end_is_kept_busy_and_seldom_overrun() {
-    for nodes in [1, 3, 100] {
+    for nodes in [1, 2, 3, 10, 30, 100] {
         let small = BackEnd {
             capacity: |_| 8,
             queue: 24,
@@ -138,7 +139,8 @@ fn calls_that_vary_tenfold_do_not_confuse_the_limit() {
 /// Thirty hung calls on each sick node; five seconds later, healthy attaches trickle in.
 fn beside_sick_nodes(sick_nodes: usize, cap: Option<usize>) -> Outcome {
     let mut attaches = burst(30 * sick_nodes, sick_nodes);
-    attaches.extend((0..120).map(|turn| Attach {
+    attaches.extend((0..120).map(|turn| Job {
+        direction: Attach,
         at: 5.0 + turn as f64 / 2.0,
         node: sick_nodes + turn % 20,
     }));
@@ -177,4 +179,107 @@ fn sick_nodes_do_not_slow_a_burst() {
         ..BackEnd::default()
     };
     assert_within(&beside_five.serve(&burst(1050, 105)), 2.0, 6.0, 0);
+}
+
+#[test]
+fn a_node_that_refuses_does_not_slow_a_burst() {
+    let refusing = BackEnd {
+        sick_nodes: 1,
+        sick_refuse: true,
+        ..BackEnd::default()
+    };
+    let mut jobs = burst(1000, 100);
+    assert_within(&refusing.serve(&jobs), 2.0, 4.0, 50);
+    // Only one of its volumes.
+    jobs.iter_mut().for_each(|job| job.node += 1);
+    jobs[20].node = 0;
+    assert_within(&refusing.serve(&jobs), 2.0, 4.0, 5);
+}
+
+/// Detaches on a hundred nodes, one after each pause.
+fn detaches(count: usize, from: f64, pause: f64) -> Vec<Job> {
+    let job = |turn| Job {
+        at: from + turn as f64 * pause,
+        node: turn % 100,
+        direction: Detach,
+    };
+    (0..count).map(job).collect()
+}
+
+#[test]
+fn quick_detaches_do_not_bury_a_driver_that_attaches_slowly() {
+    let serial = BackEnd {
+        capacity: |_| 1,
+        length: |_, _| 1.0,
+        detach_length: Some(0.05),
+        ..BackEnd::default()
+    };
+    for detaches in [
+        detaches(3, 0.0, 0.2),
+        detaches(140, 0.0, 1.0),
+        detaches(1000, 0.0, 0.0),
+        detaches(1000, 30.0, 0.0),
+    ] {
+        assert_within(
+            &serial.serve(&[burst(150, 150), detaches].concat()),
+            150.0,
+            1.01,
+            0,
+        );
+    }
+    let mut later = burst(150, 150);
+    later.iter_mut().for_each(|job| job.at = 10.0);
+    assert_within(
+        &serial.serve(&[later, detaches(1000, 0.0, 0.0)].concat()),
+        160.0,
+        1.01,
+        0,
+    );
+}
+
+#[test]
+fn both_directions_share_one_back_end() {
+    let both = |count| [burst(count, 100), detaches(count, 0.0, 0.0)].concat();
+    assert_within(&BackEnd::default().serve(&both(500)), 2.0, 4.0, 0);
+    let small = BackEnd {
+        capacity: |_| 8,
+        queue: 24,
+        length: |_, _| 0.5,
+        ..BackEnd::default()
+    };
+    assert_within(&small.serve(&both(150)), 18.75, 1.1, 29);
+    let serial = BackEnd {
+        capacity: |_| 1,
+        length: |_, _| 1.0,
+        ..BackEnd::default()
+    };
+    assert_within(&serial.serve(&both(75)), 150.0, 1.01, 0);
+}
+
+#[test]
+fn detaches_start_at_the_pace_that_like_attaches_found() {
+    let jobs = [burst(1000, 100), detaches(1000, 10.0, 0.0)].concat();
+    assert_within(&BackEnd::default().serve(&jobs), 12.0, 1.0, 0);
+}
+
+#[test]
+fn attaches_that_hang_hold_up_neither_detaches_nor_other_attaches() {
+    let mut jobs = burst(30 * 12, 12);
+    jobs.extend(detaches(100, 0.0, 0.5).into_iter().map(|job| Job {
+        node: job.node + 12,
+        ..job
+    }));
+    let beside_twelve = BackEnd {
+        sick_nodes: 12,
+        ..BackEnd::default()
+    };
+    let attach = Job {
+        at: 5.0,
+        node: 12,
+        direction: Attach,
+    };
+    for jobs in [jobs.clone(), [jobs, vec![attach]].concat()] {
+        let outcome = beside_twelve.serve(&jobs);
+        assert!(outcome.longest < 7.0, "{outcome:?}");
+    }
 }

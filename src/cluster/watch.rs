@@ -1,7 +1,7 @@
 //! A paged list and then a watch, kept up for ever.
 //!
-//! kube's `watcher` would do the same, but it holds each page three times over, gives a page no
-//! deadline, drops `Retry-After` and logs a reply that fails to parse.
+//! kube's `watcher` would do the same, but it holds each page three times over, waits for ever on
+//! a silent one, drops `Retry-After` and logs a reply that fails to parse.
 
 use std::time::Duration;
 

@@ -27,8 +27,8 @@ const NOT_FOUND: Rejection = (404, "not found");
 /// Dropping its sender breaks the connection.
 pub enum Reply {
     Json(u16, String),
-    /// Completes a list of this kind, at this version.
-    LastPage(Kind, u64, String),
+    /// The last one completes a list of this kind, at this version.
+    Page(String, Option<(Kind, u64)>),
     Watch(Kind, mpsc::UnboundedReceiver<Frame>),
 }
 
@@ -125,7 +125,7 @@ impl World {
         receiver
     }
 
-    fn api_delay(&mut self) -> Millis {
+    pub fn api_delay(&mut self) -> Millis {
         if self.strikes(Fault::SlowRequest, 25) {
             2500
         } else {
@@ -248,10 +248,10 @@ impl World {
             token.as_deref().unwrap_or_default(),
             serde_json::to_string(items).unwrap()
         );
-        Ok(match token {
-            Some(_) => Reply::Json(200, page),
-            None => Reply::LastPage(kind, version, page),
-        })
+        Ok(Reply::Page(
+            page,
+            token.is_none().then_some((kind, version)),
+        ))
     }
 
     fn write_lease(

@@ -24,7 +24,7 @@ macro_rules! faults {
 faults! {
     // The API server.
     ApiRestart, WatchLag, WatchDrop, WatchSilent, Compaction, Conflict, Throttle, ServerError,
-    SlowRequest, ReplyLost, AppliedLate, EventsForbidden, SecretMissing,
+    SlowRequest, ReplyLost, PageCut, AppliedLate, EventsForbidden, SecretMissing,
     // The driver.
     Refusal, Hang, DoneButFailed, DriverRestart, OtherCapabilities, NoPublishCapability,
     DriverRenamed, NodeFull, HugeText, HugeContext, BrokenListing, Drift,

@@ -10,7 +10,7 @@ use hyper::body;
 use tokio::sync::oneshot;
 use tower::{BoxError, service_fn};
 
-use super::{api::Reply, driver::Answer, faults::Fault, store::Frame, world::Shared};
+use super::{api::Reply, driver::Answer, faults::Fault, object::Kind, store::Frame, world::Shared};
 use crate::{
     attacher::Ports,
     cluster::{
@@ -57,17 +57,12 @@ impl Wire {
         let reply = self.world.lock().request(self.process, request);
         let reply = reply.await.map_err(|_| reset())?;
         self.maybe_freeze();
-        let whole = |json: String| {
-            Full::<Bytes>::from(json)
-                .map_err(BoxError::from)
-                .boxed_unsync()
-        };
         let (code, body) = match reply {
-            Reply::Json(code, json) => (code, whole(json)),
-            Reply::LastPage(kind, version, json) => {
-                self.world.lock().tell(self.process, kind, version);
-                (200, whole(json))
-            }
+            Reply::Json(code, json) => (
+                code,
+                Full::from(json).map_err(BoxError::from).boxed_unsync(),
+            ),
+            Reply::Page(json, completes) => (200, self.page(json.into(), completes)),
             Reply::Watch(kind, mut frames) => {
                 let read = move |frame| match frame {
                     Frame::Line(version, line) => {
@@ -82,6 +77,31 @@ impl Wire {
             }
         };
         Ok(Response::builder().status(code).body(body)?)
+    }
+
+    /// A page comes in two parts, and time passes between them.
+    fn page(self, mut json: Bytes, completes: Option<(Kind, u64)>) -> Body {
+        let (arrive, arrival) = oneshot::channel();
+        let first = {
+            let mut world = self.world.lock();
+            let (is_cut, delay) = (world.strikes(Fault::PageCut, 4), world.api_delay());
+            world.after(0..=delay, move |_| arrive.send(is_cut).unwrap_or_default());
+            json.split_to(world.rng.usize(..json.len()))
+        };
+        let rest = async move {
+            if arrival.await != Ok(false) {
+                return Err(BoxError::from(reset()));
+            }
+            if let Some((kind, version)) = completes {
+                self.world.lock().tell(self.process, kind, version);
+            }
+            Ok(body::Frame::data(json))
+        };
+        let parts = futures::StreamExt::chain(
+            stream::iter([Ok(body::Frame::data(first))]),
+            stream::once(rest),
+        );
+        StreamBody::new(parts).boxed_unsync()
     }
 
     async fn dial(self) -> io::Result<Connection> {

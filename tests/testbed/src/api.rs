@@ -18,10 +18,38 @@ use tokio::sync::Semaphore;
 /// Each request in flight holds a connection.
 const MAX_IN_FLIGHT: usize = 16;
 
+pub type HttpsClient = Client<HttpsConnector<HttpConnector>, Full<Bytes>>;
+
+/// A bare HTTP/1 client that trusts only this CA.
+pub fn https_client(ca_file: &Path) -> Result<HttpsClient> {
+    let mut roots = rustls::RootCertStore::empty();
+    for certificate in CertificateDer::pem_file_iter(ca_file)? {
+        roots.add(certificate?)?;
+    }
+    #[allow(
+        deprecated,
+        reason = "ring has no post-quantum algorithms, which loopback can do without"
+    )]
+    let provider = Arc::new(rustls::crypto::ring::default_provider());
+    let tls = rustls::ClientConfig::builder_with_provider(provider)
+        .with_safe_default_protocol_versions()?
+        .with_root_certificates(roots)
+        .with_no_client_auth();
+    let mut tcp = HttpConnector::new();
+    tcp.enforce_http(false);
+    tcp.set_nodelay(true);
+    let connector = HttpsConnectorBuilder::new()
+        .with_tls_config(tls)
+        .https_only()
+        .enable_http1()
+        .wrap_connector(tcp);
+    Ok(Client::builder(TokioExecutor::new()).build(connector))
+}
+
 /// A client. Clones share its connections, which live on the runtime that opened them.
 #[derive(Clone)]
 pub struct Api {
-    client: Client<HttpsConnector<HttpConnector>, Full<Bytes>>,
+    client: HttpsClient,
     url: Arc<str>,
     authorization: Arc<str>,
     slots: Arc<Semaphore>,
@@ -29,29 +57,8 @@ pub struct Api {
 
 impl Api {
     pub(crate) fn new(url: &str, ca_file: &Path, token: &str) -> Result<Self> {
-        let mut roots = rustls::RootCertStore::empty();
-        for certificate in CertificateDer::pem_file_iter(ca_file)? {
-            roots.add(certificate?)?;
-        }
-        #[allow(
-            deprecated,
-            reason = "ring has no post-quantum algorithms, which loopback can do without"
-        )]
-        let provider = Arc::new(rustls::crypto::ring::default_provider());
-        let tls = rustls::ClientConfig::builder_with_provider(provider)
-            .with_safe_default_protocol_versions()?
-            .with_root_certificates(roots)
-            .with_no_client_auth();
-        let mut tcp = HttpConnector::new();
-        tcp.enforce_http(false);
-        tcp.set_nodelay(true);
-        let connector = HttpsConnectorBuilder::new()
-            .with_tls_config(tls)
-            .https_only()
-            .enable_http1()
-            .wrap_connector(tcp);
         Ok(Self {
-            client: Client::builder(TokioExecutor::new()).build(connector),
+            client: https_client(ca_file)?,
             url: url.into(),
             authorization: format!("Bearer {token}").into(),
             slots: Arc::new(Semaphore::new(MAX_IN_FLIGHT)),

@@ -17,7 +17,7 @@ mod sidecar;
 mod users;
 mod wait;
 
-pub use api::{Api, Watch};
+pub use api::{Api, HttpsClient, Watch, https_client};
 pub use cluster::{Cluster, Options};
 pub use disks::DiskScratch;
 pub use net::{free_port, http_get};

@@ -3,16 +3,11 @@
 use std::sync::Arc;
 
 use anyhow::{Result, ensure};
-use bytes::Bytes;
 use http::{Request, header};
-use http_body_util::{BodyExt, Full};
-use hyper_rustls::{HttpsConnector, HttpsConnectorBuilder};
-use hyper_util::client::legacy::{Client, connect::HttpConnector};
-use hyper_util::rt::TokioExecutor;
-use rustls::pki_types::{CertificateDer, pem::PemObject};
+use http_body_util::BodyExt;
 use serde_json::{Value, json};
-use testbed::User;
 use testbed::objects::{ATTACHMENTS, PVS};
+use testbed::{HttpsClient, User, https_client};
 use tokio::sync::Semaphore;
 
 use super::world::{NODE_ID_ANNOTATION, Placement, World, finalizer};
@@ -24,7 +19,7 @@ const JSON_PATCH: &str = "application/json-patch+json";
 
 /// It acts as the attacher's user, so authorization and auditing cost the same.
 pub struct Floor {
-    client: Client<HttpsConnector<HttpConnector>, Full<Bytes>>,
+    client: HttpsClient,
     url: String,
     authorization: String,
     finalizer: String,
@@ -34,25 +29,8 @@ pub struct Floor {
 impl Floor {
     pub fn new(world: &World<'_>) -> Result<Self> {
         let cluster = &world.stage.cluster;
-        let mut roots = rustls::RootCertStore::empty();
-        for certificate in CertificateDer::pem_file_iter(cluster.ca_file())? {
-            roots.add(certificate?)?;
-        }
-        #[allow(deprecated, reason = "the attacher uses ring too")]
-        let provider = Arc::new(rustls::crypto::ring::default_provider());
-        let tls = rustls::ClientConfig::builder_with_provider(provider)
-            .with_safe_default_protocol_versions()?
-            .with_root_certificates(roots)
-            .with_no_client_auth();
-        let mut tcp = HttpConnector::new();
-        tcp.enforce_http(false);
-        tcp.set_nodelay(true);
-        let connector = HttpsConnectorBuilder::new()
-            .with_tls_config(tls)
-            .https_only();
-        let connector = connector.enable_http1().wrap_connector(tcp);
         Ok(Self {
-            client: Client::builder(TokioExecutor::new()).build(connector),
+            client: https_client(&cluster.ca_file())?,
             url: cluster.url(),
             authorization: format!("Bearer {}", cluster.token(User::Stock)),
             finalizer: finalizer(&world.driver()),

@@ -22,21 +22,21 @@ const SHIPPED_VOLUMES: usize = 40;
 const OTHER_DRIVER: &str = "other.example.com";
 
 /// Runs that share the API server, each under its own driver name. Runs whose waits are compared
-/// are kept from neighbours that write in bursts.
+/// have the same neighbours, and none that writes in bursts.
 const SIDE_BY_SIDE: [&[(Workload, Case, Contestant)]; 4] = [
     &[
         (Workload::Quiet, Case::Quiet, Ours),
         (Workload::Quiet, Case::Quiet, Tuned),
         (Workload::Quiet, Case::Quiet, Shipped),
-        (Workload::SickNode, Case::SickNodes(0), Ours),
-        (Workload::SickNode, Case::SickNodes(0), Tuned),
         (Workload::SickNode, Case::SickNodes(0), Shipped),
     ],
     &[
+        (Workload::SickNode, Case::SickNodes(0), Ours),
         (Workload::SickNode, Case::SickNodes(1), Ours),
         (Workload::SickNode, Case::SickNodes(5), Ours),
     ],
     &[
+        (Workload::SickNode, Case::SickNodes(0), Tuned),
         (Workload::SickNode, Case::SickNodes(1), Tuned),
         (Workload::SickNode, Case::SickNodes(5), Tuned),
     ],

@@ -23,6 +23,7 @@ pub(crate) struct Attachment {
     pub terminating: bool,
     pub has_finalizer: bool,
     pub attached: bool,
+    pub has_attach_error: bool,
     pub has_detach_error: bool,
     /// The Go sidecar's annotation: the ID of the latest Publish.
     pub node_id: Option<Name>,
@@ -96,6 +97,7 @@ impl Attachment {
             terminating: meta.deletion_timestamp.is_some(),
             has_finalizer: meta.finalizers.iter().any(|name| name == finalizer),
             attached: status.attached,
+            has_attach_error: status.attach_error.is_some(),
             has_detach_error: status.detach_error.is_some(),
             node_id,
             record: record.transpose(),
@@ -129,6 +131,11 @@ impl Attachment {
     /// Made by the Go sidecar, which keeps no record.
     pub fn is_inherited(&self) -> bool {
         self.has_finalizer && matches!(self.record, Ok(None))
+    }
+
+    /// A drift repair failed. Only its success clears the error, so the next leader goes on with it.
+    pub fn has_failed_repair(&self) -> bool {
+        self.attached && self.has_attach_error
     }
 
     /// Whether a Publish may have been sent for it and not undone.

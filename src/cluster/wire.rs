@@ -67,6 +67,7 @@ pub(crate) struct AttachmentSource {
 #[serde(default, rename_all = "camelCase")]
 pub(crate) struct AttachmentStatus {
     pub attached: bool,
+    pub attach_error: Option<IgnoredAny>,
     pub detach_error: Option<IgnoredAny>,
 }
 

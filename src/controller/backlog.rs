@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use strum::VariantNames;
 use tokio::time::Instant;
 use tracing::{info, warn};
 
@@ -57,7 +58,7 @@ impl Controller {
     }
 
     fn report_backlog(&mut self) {
-        let mut counts = [[0; Cause::LABELS.len()]; 2];
+        let mut counts = [[0; Cause::VARIANTS.len()]; 2];
         let mut oldest = [Duration::ZERO; 2];
         for work in self.work.values() {
             let direction = work.lane.direction as usize;
@@ -78,7 +79,7 @@ impl Controller {
                 .oldest_wait
                 .with_label_values(&[direction])
                 .set(oldest.as_secs_f64());
-            let by_cause = Cause::LABELS.into_iter().zip(counts);
+            let by_cause = Cause::VARIANTS.iter().copied().zip(counts);
             for (cause, count) in by_cause.clone() {
                 self.telemetry
                     .metrics

@@ -114,7 +114,7 @@ impl Controller {
                 self.timers.set(&job, Some(self.now));
             }
         }
-        self.telemetry.metrics.leader.set(leading.into());
+        self.telemetry.metrics.leader.set(self.role.working.into());
         self.telemetry
             .metrics
             .driver_ready

@@ -71,7 +71,8 @@ pub(super) struct Stall {
 }
 
 /// What an attachment waits for, as metrics and logs name it.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, strum::VariantNames)]
+#[strum(serialize_all = "snake_case")]
 pub(super) enum Cause {
     Queued,
     Api,
@@ -85,19 +86,6 @@ pub(super) enum Cause {
 }
 
 impl Cause {
-    /// In the order of the variants.
-    pub const LABELS: [&str; 9] = [
-        "queued",
-        "api",
-        "call",
-        "retry",
-        "node_missing",
-        "volume_missing",
-        "old_node",
-        "node_full",
-        "driver_away",
-    ];
-
     pub fn of(wait: &Wait) -> Self {
         match wait {
             Wait::Node { .. } => Self::NodeMissing,
@@ -120,7 +108,10 @@ impl Work {
                 node: attachment.node.clone(),
                 direction: attachment.direction(),
             },
-            progress: Progress::default(),
+            progress: Progress {
+                repair: attachment.has_failed_repair(),
+                ..Progress::default()
+            },
             state: State::Idle,
             streak: 0,
             rejections: 0,

@@ -5,7 +5,8 @@ use std::time::Duration;
 use anyhow::Result;
 use csi_proto::{ListVolumesRequest, ListVolumesResponse};
 use mock_driver::{Capability, Listing, Status, Verb, page};
-use testbed::until;
+use serde_json::json;
+use testbed::{Signal, objects::ATTACHMENTS, until};
 
 use crate::world::{Http, World};
 
@@ -147,5 +148,27 @@ async fn a_failed_repair_never_reports_detached() -> Result<()> {
     assert!(w.error("v3", "attachError").await?.contains("no such disk"));
     tokio::time::sleep(Duration::from_millis(300)).await;
     assert_eq!(w.status("v3").await?["attached"], true);
+    Ok(())
+}
+
+#[tokio::test]
+async fn the_error_of_a_repair_that_was_left_unfinished_does_not_stay() -> Result<()> {
+    let w = World::new().await?;
+    let first = w.start(&[])?;
+    w.node("n1").await?;
+    w.attach("a", "n1").await?;
+    w.attached("a").await?;
+    first.signal(Signal::KILL)?;
+    first.exited().await?;
+    let failed = json!({"status": {"attachError": {"message": "timed out"}}});
+    w.patch(ATTACHMENTS, "a/status", failed).await?;
+
+    w.start(&[])?.logged("Published again").await?;
+    let status = w.status("a").await?;
+    assert_eq!(
+        (&status["attached"], status.get("attachError")),
+        (&json!(true), None)
+    );
+    assert_eq!(w.calls(), ["Publish vol-a id-n1"; 2]);
     Ok(())
 }

@@ -124,6 +124,9 @@ async fn a_long_wait_is_written_after_thirty_seconds_and_ends_with_its_cause() -
     );
     told(&w, ATTACHMENT, "a", "LongWait", &w.name("late")).await?;
     told(&w, CLAIM, "a", "LongWait", &w.name("late")).await?;
+    w.first_sidecar()?
+        .logged(r#"waiting=1 causes="node_missing:1""#)
+        .await?;
 
     w.node("late").await?;
     w.attached("a").await?;

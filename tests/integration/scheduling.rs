@@ -7,7 +7,7 @@ use mock_driver::{Status, Verb};
 use serde_json::{Value, json};
 use testbed::until;
 
-use crate::world::{Gate, NO_RETRY, World, settle};
+use crate::world::{Gate, Http, NO_RETRY, World, settle};
 
 fn names(count: usize) -> Vec<String> {
     (0..count).map(|number| format!("v{number}")).collect()
@@ -179,10 +179,16 @@ async fn a_driver_that_serves_one_call_at_a_time_is_not_buried() -> Result<()> {
 async fn a_slow_driver_with_room_gets_more_than_ten_calls_at_once() -> Result<()> {
     let w = World::new().await?;
     w.driver.delay(Duration::from_secs(1));
-    let names = names(50);
+    let (names, http) = (names(50), Http::new()?);
     attach_each_to_its_own_node(&w, &names).await?;
-    w.start(&[])?;
+    let sidecar = w.start(&[&http.flag(), "-v=0"])?;
     all_attached(&w, &names).await?;
     assert!(w.driver.peak() > 10, "{} at once", w.driver.peak());
-    Ok(())
+    sidecar.logged("The limit on calls changed").await?;
+    http.shows(
+        "csi_attacher_call_limit_reason",
+        &[r#"reason="start""#],
+        0.0,
+    )
+    .await
 }

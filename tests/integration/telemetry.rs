@@ -5,7 +5,8 @@ use mock_driver::{Status, Verb};
 use serde_json::Value;
 use testbed::{Signal, until};
 
-use crate::world::{Gate, Http, LONG_LEASE, NO_RETRY, World};
+use crate::status::stage::rule;
+use crate::world::{Gate, Http, LONG_LEASE, NO_RETRY, World, settle};
 
 const BACKLOG: &str = "csi_attacher_backlog";
 
@@ -136,6 +137,44 @@ async fn durations_and_limits_are_shown() -> Result<()> {
         1.0,
     )
     .await
+}
+
+#[tokio::test]
+async fn a_qps_flag_that_holds_work_back_is_named() -> Result<()> {
+    let (w, http) = (World::new().await?, Http::new()?);
+    let sidecar = w.start(&[
+        &http.flag(),
+        "-v=0",
+        "--kube-api-qps=0.01",
+        "--kube-api-burst=1",
+    ])?;
+    w.node("n1").await?;
+    w.attach("a", "n1").await?;
+    http.shows(
+        "csi_attacher_flag_bottleneck",
+        &[r#"flag="kube-api-qps""#],
+        1.0,
+    )
+    .await?;
+    sidecar.logged(r#"flag="kube-api-qps""#).await
+}
+
+#[tokio::test]
+async fn a_leader_that_cannot_list_does_not_count_as_working() -> Result<()> {
+    let (w, http) = (World::new().await?, Http::new()?);
+    let lease_only = [rule("coordination.k8s.io", &["leases"], &["*"])];
+    let account = w.cluster.account_with(&w.name("sa"), &lease_only).await?;
+    let flags = [
+        &http.flag(),
+        "--leader-election",
+        "--leader-election-namespace=default",
+    ];
+    w.spawn(w.sidecar().kubeconfig(account).args(flags))?;
+    http.shows("leader_election_master_status", &[], 1.0)
+        .await?;
+    settle().await;
+    assert_eq!(http.metric("csi_attacher_leader", &[]).await, Some(0.0));
+    Ok(())
 }
 
 #[tokio::test]

@@ -105,6 +105,15 @@ impl<'c> World<'c> {
         Ok(process)
     }
 
+    pub fn first_sidecar(&self) -> Result<Arc<Process>> {
+        self.sidecars
+            .lock()
+            .unwrap()
+            .first()
+            .cloned()
+            .context("none was started")
+    }
+
     /// Starts [`Self::sidecar`] with more flags.
     pub fn start(&self, flags: &[&str]) -> Result<Arc<Process>> {
         self.spawn(self.sidecar().args(flags))

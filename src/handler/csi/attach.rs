@@ -14,7 +14,7 @@ impl Case<'_> {
         if self.progress.published.is_some() {
             return Ok(Step::Send(Errand::MarkAttached));
         }
-        match (self.attachment.attached, self.progress.repair) {
+        match (self.attachment.attached, self.is_repair()) {
             (false, _) => self.publish(),
             (true, false) => Ok(Step::Rest),
             // A repair never outwaits another node, from which it might take the disk.
@@ -23,6 +23,10 @@ impl Case<'_> {
                 other => other,
             }),
         }
+    }
+
+    fn is_repair(&self) -> bool {
+        self.progress.repair || self.attachment.has_failed_repair()
     }
 
     fn publish(&self) -> Unless<Step> {
@@ -75,7 +79,7 @@ impl Case<'_> {
             return Ok(None);
         };
         // A deleted PV stays for as long as its pod runs, and so does the need for its disk.
-        if pv.terminating && !(self.progress.repair && pv.has_finalizer) {
+        if pv.terminating && !(self.is_repair() && pv.has_finalizer) {
             return Err(Step::Fail(format!(
                 "PersistentVolume {name} is marked for deletion"
             )));

@@ -34,7 +34,9 @@ impl ClusterArgs {
             .context
             .iter()
             .flat_map(|name| ["--context".into(), name.clone()]);
+        let variable = env::var("KUBECONFIG").ok();
         Kubectl {
+            files: variable.filter(|files| !files.is_empty() && self.kubeconfig.is_none()),
             flags: file.chain(context).collect(),
         }
     }

@@ -107,16 +107,18 @@ impl Step {
     }
 }
 
-/// Builds suggested commands. They repeat the flags that chose the cluster, so that a pasted
+/// Builds suggested commands. They repeat what chose the cluster, so that a pasted
 /// command never acts on another one.
 #[derive(Default)]
 pub(super) struct Kubectl {
+    /// The variable `KUBECONFIG`, if it was used.
+    pub files: Option<String>,
     pub flags: Vec<String>,
 }
 
 impl Kubectl {
     pub fn command(&self, args: &[&str]) -> String {
-        line(
+        self.line(
             "kubectl",
             self.flags
                 .iter()
@@ -127,19 +129,21 @@ impl Kubectl {
 
     /// One of our own commands, which take the flags last.
     pub fn own(&self, args: &[&str]) -> String {
-        line(
+        self.line(
             "csi-attacher",
             args.iter()
                 .copied()
                 .chain(self.flags.iter().map(String::as_str)),
         )
     }
-}
 
-fn line<'a>(program: &str, words: impl Iterator<Item = &'a str>) -> String {
-    words.fold(program.to_owned(), |line, word| {
-        format!("{line} {}", quote(word))
-    })
+    fn line<'a>(&self, program: &str, words: impl Iterator<Item = &'a str>) -> String {
+        let start = match &self.files {
+            Some(files) => format!("KUBECONFIG={} {program}", quote(files)),
+            None => program.to_owned(),
+        };
+        words.fold(start, |line, word| format!("{line} {}", quote(word)))
+    }
 }
 
 #[cfg(test)]

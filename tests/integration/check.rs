@@ -247,6 +247,42 @@ async fn beside_the_driver_it_checks_the_socket_and_its_own_account() -> Result<
 }
 
 #[tokio::test]
+async fn what_an_account_cannot_list_hides_no_failure() -> Result<()> {
+    let w = World::new().await?;
+    w.node("n1").await?;
+    w.start(&["--leader-election", "--leader-election-namespace=default"])?
+        .logged("Leading")
+        .await?;
+    let rules = [
+        rule("coordination.k8s.io", &["leases"], &["get"]),
+        rule("storage.k8s.io", &["csinodes"], &["list"]),
+    ];
+    let account = w.cluster.account_with(&w.name("sa"), &rules).await?;
+    let socket = w.driver.socket().display().to_string();
+    let ran = run(ours(
+        account,
+        &["check", "--csi-address", &socket, "-o", "json"],
+    ))
+    .await?;
+    let report = ran.json();
+    let about_leases: Vec<_> = (report["checks"].as_array().unwrap().iter())
+        .filter(|outcome| {
+            outcome["message"]
+                .as_str()
+                .unwrap()
+                .contains("update leases")
+        })
+        .map(|outcome| &outcome["result"])
+        .collect();
+    assert_eq!(about_leases, ["fail"], "{ran:?}");
+    assert!(
+        results(&ran, "nodes").contains(&json!("unknown")),
+        "{ran:?}"
+    );
+    Ok(())
+}
+
+#[tokio::test]
 #[ignore = "needs namespaces"]
 async fn in_a_pod_it_uses_and_reviews_the_pods_account() -> Result<()> {
     let w = World::new().await?;

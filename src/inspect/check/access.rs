@@ -9,6 +9,8 @@ use super::rbac::{ACCOUNT_PREFIX, Account, Need, Subject};
 use super::report::{Check, Level, Outcome};
 use super::setup::Setup;
 use crate::cluster::api::{ApiError, ErrorKind, Request};
+use crate::cluster::names;
+use crate::inspect::lease::Lease;
 use crate::inspect::objects::ServiceAccount;
 use crate::inspect::reader::{Lookup, Reader};
 use crate::inspect::text::Step;
@@ -80,6 +82,9 @@ impl<'a> Reviewer<'a> {
         if let (Some(driver), 1) = (drivers.first(), drivers.len()) {
             needs.extend(match lease_namespace.or(setup.lease_namespace(driver)) {
                 Some(namespace) => Need::lease(driver, namespace, Level::Fail),
+                None if self.sees_lease(driver, &home).await => {
+                    Need::lease(driver, &home, Level::Fail)
+                }
                 None => Need::lease(driver, &home, Level::Warn),
             });
             needs.extend(Need::secrets(setup, driver));
@@ -107,6 +112,16 @@ impl<'a> Reviewer<'a> {
         }
         denied.extend(outcomes);
         denied
+    }
+
+    /// The attacher's own account may get its Lease, but not list those of the cluster.
+    async fn sees_lease(&mut self, driver: &str, namespace: &str) -> bool {
+        let found = self
+            .reader
+            .get::<Lease>(Some(namespace), &names::lease(driver))
+            .await;
+        self.reader.take_gaps();
+        matches!(found, Lookup::Found(_))
     }
 
     async fn subject(&self) -> Subject {

@@ -16,7 +16,7 @@ pub(super) struct Setup {
     csi_drivers: Option<HashMap<String, CsiDriver>>,
     csi_nodes: Option<HashMap<String, CsiNode>>,
     pvs: Option<HashMap<String, Pv>>,
-    attachments: Vec<Attachment>,
+    attachments: Option<Vec<Attachment>>,
     leases: Vec<Lease>,
     unread: Vec<Gap>,
 }
@@ -32,7 +32,7 @@ impl Setup {
             csi_drivers: reader.by_name().await,
             csi_nodes: reader.by_name().await,
             pvs: reader.by_name().await,
-            attachments: reader.list(None, "", |_| true).await.unwrap_or_default(),
+            attachments: reader.list(None, "", |_| true).await,
             leases: reader.attacher_leases().await.unwrap_or_default(),
             unread: reader.take_gaps(),
         }
@@ -40,9 +40,12 @@ impl Setup {
 
     /// Those that need an attacher.
     pub fn drivers(&self) -> BTreeSet<String> {
-        attaching_drivers(self.csi_drivers.as_ref(), &self.attachments)
-            .map(str::to_owned)
-            .collect()
+        attaching_drivers(
+            self.csi_drivers.as_ref(),
+            self.attachments.as_deref().unwrap_or_default(),
+        )
+        .map(str::to_owned)
+        .collect()
     }
 
     pub fn lease_namespace(&self, driver: &str) -> Option<&str> {
@@ -133,10 +136,10 @@ impl Setup {
         }
         by_id.values_mut().for_each(|names| names.sort_unstable());
         let without = by_id.remove(&None).unwrap_or_default();
-        let waiting = self
-            .attachments
-            .iter()
-            .filter(|va| va.spec.attacher == driver && !va.status.attached && !va.is_deleting());
+        let waiting =
+            self.attachments.iter().flatten().filter(|va| {
+                va.spec.attacher == driver && !va.status.attached && !va.is_deleting()
+            });
         let needed = waiting.map(|va| va.spec.node_name.as_str());
         let needed: BTreeSet<&str> = needed
             .filter(|name| {
@@ -177,6 +180,9 @@ impl Setup {
         } else {
             check.is(Level::Ok, registered)
         }];
+        if self.attachments.is_none() {
+            outcomes.push(self.unknown(check, "volumeattachments"));
+        }
         outcomes.extend(by_id.iter().filter(|(_, names)| names.len() > 1).map(|(id, names)| {
             check
                 .is(Level::Fail, format!("nodes {} share the node ID {}", some_of(names), id.unwrap_or_default()))

@@ -43,7 +43,12 @@ impl Doctor<'_> {
             self.text_of(attachment, error)
         );
 
-        let fix = Step::say("Fix what the error names if you can; the detach is retried.");
+        let fix = Step::say(match ErrorKind::of(error) {
+            ErrorKind::VolumeMissing => {
+                "Create the PV again, with the same name and volume handle; the detach is retried."
+            }
+            _ => "Fix what the error names if you can; the detach is retried.",
+        });
         if let Some(unreadable) = attachment.record_error() {
             let why = format!("The disk and the node IDs to verify are unknown: {unreadable}.");
             return Finding::new(Cause::DetachFailing, message, [fix, Step::say(why)]);

@@ -8,7 +8,8 @@ use crate::inspect::objects::{Attachment, Node, Pv, VolumeError};
 use crate::inspect::text::Step;
 
 const OUT_OF_SERVICE: &str = "node.kubernetes.io/out-of-service";
-/// Set by the cloud controller once the provider reports the machine as stopped.
+/// Set once the provider reports the machine as stopped. It stays until the node is Ready, so the
+/// machine may be running again.
 const SHUT_DOWN: &str = "node.cloudprovider.kubernetes.io/shutdown";
 
 impl Doctor<'_> {
@@ -135,13 +136,6 @@ impl Doctor<'_> {
             &format!("{OUT_OF_SERVICE}=nodeshutdown:NoExecute"),
         ]);
         let undo = Step::say("Remove the taint when the node is back.");
-        if node.has_taint(SHUT_DOWN) {
-            let next = Step::run(
-                "The cloud provider confirms that the machine is off. Let Kubernetes take its disks:",
-                taint,
-            );
-            return ("the machine is shut down", vec![next, undo]);
-        }
         let confirm = format!(
             "Bring {name} back, or confirm at its console that the machine is off. NotReady is no proof: it may still be writing."
         );
@@ -149,9 +143,10 @@ impl Doctor<'_> {
             "Only for a machine confirmed off, let Kubernetes take its disks:",
             taint,
         );
-        (
-            "the node is not ready",
-            vec![Step::say(confirm), next, undo],
-        )
+        let why = match node.has_taint(SHUT_DOWN) {
+            true => "the node is not ready, and its provider has reported it shut down",
+            false => "the node is not ready",
+        };
+        (why, vec![Step::say(confirm), next, undo])
     }
 }

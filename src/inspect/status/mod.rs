@@ -170,11 +170,14 @@ fn report(
             },
         );
     }
-    let all_clear = match &scope.pod {
-        Some(pod) => format!(
+    let all_clear = match (&scope.pod, &scope.namespace) {
+        (Some(pod), _) => format!(
             "Pod {pod} waits for no attach. If it does not start, its Events say why: mounts are the kubelet's work."
         ),
-        None => "Nothing waits for an attach or a detach.".into(),
+        (None, Some(namespace)) => {
+            format!("Nothing in namespace {namespace} waits for an attach or a detach.")
+        }
+        (None, None) => "Nothing waits for an attach or a detach.".into(),
     };
     Ok(Report::new(
         cluster.now,

@@ -205,18 +205,14 @@ fn the_taint_is_offered_only_for_a_machine_confirmed_off() {
     let tainted = |key: &str| merged(silent.clone(), json!({"spec": {"taints": [{"key": key}]}}));
     let text = |case: Case| case.report().text();
 
-    let unsure = text(Case::held().node("n1", silent.clone()));
-    assert!(
-        unsure.contains(&format!(
+    let was_off = tainted("node.cloudprovider.kubernetes.io/shutdown");
+    for node in [silent.clone(), was_off] {
+        let text = text(Case::held().node("n1", node));
+        let offer = format!(
             "Only for a machine confirmed off, let Kubernetes take its disks:\n      {TAINT}"
-        )),
-        "{unsure}"
-    );
-    let off = text(Case::held().node("n1", tainted("node.cloudprovider.kubernetes.io/shutdown")));
-    assert!(
-        off.contains("provider confirms") && off.contains(TAINT),
-        "{off}"
-    );
+        );
+        assert!(text.contains(&offer), "{text}");
+    }
     for case in [
         Case::held(),
         Case::held().with(|cluster| cluster.nodes = None),
@@ -435,6 +431,15 @@ fn a_failing_detach_is_shown_with_the_pod_that_it_blocks_whatever_the_filter() {
         .map(|wait| (wait.finding.cause, wait.stuck))
         .collect();
     assert_eq!(rows, [(HeldByDetach, true), (DetachFailing, true)]);
+}
+
+#[test]
+fn a_detach_that_lacks_its_pv_is_first_told_to_bring_it_back() {
+    let error = failing_detach(r#"persistentvolume "pv" not found"#);
+    let report = Case::new().va("n1", error).report();
+    let json = serde_json::to_value(report).unwrap();
+    let first = json["waits"][0]["next"][0]["text"].as_str().unwrap();
+    assert!(first.starts_with("Create the PV again"), "{first}");
 }
 
 #[test]

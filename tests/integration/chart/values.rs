@@ -58,6 +58,7 @@ fn a_bad_value_is_an_error_that_names_it() -> Result<()> {
             json!({"attacher": {"args": ["-http-endpoint=:8080"]}}),
             "args",
         ),
+        (json!({"attacher": {"args": ["--metrics-path=/m"]}}), "args"),
         (
             json!({"attacher": {"args": ["--metrics-address=:8080"]}}),
             "args",

@@ -50,7 +50,7 @@ impl Ran {
         self.out
             .lines()
             .map(str::trim)
-            .filter(|line| line.starts_with("kubectl ") && line.contains(word))
+            .filter(|line| line.starts_with("KUBECONFIG=") && line.contains(word))
             .collect()
     }
 }
@@ -190,7 +190,7 @@ impl World<'_> {
         last.context("it never ran")
     }
 
-    /// Runs a suggested command as the admin would: in a shell.
+    /// Runs a suggested command as the admin would: in a shell, which has no cluster of its own.
     pub async fn paste(&self, line: &str) -> Result<()> {
         let kubectl = KUBECTL.find()?;
         let shell = Sidecar::new("sh")
@@ -202,8 +202,7 @@ impl World<'_> {
                     kubectl.parent().context("no folder")?.display()
                 ),
             )
-            .env("HOME", self.dir.path())
-            .env("KUBECONFIG", self.cluster.kubeconfig(User::Admin));
+            .env("HOME", self.dir.path());
         let ran = run(shell.command()).await?;
         ensure!(ran.code == 0, "{line}: {}", ran.err);
         Ok(())

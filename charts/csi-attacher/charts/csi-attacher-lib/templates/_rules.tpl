@@ -18,7 +18,7 @@
   verbs: [patch]
 - apiGroups: [storage.k8s.io]
   resources: [csinodes]
-  verbs: [get, list, watch]
+  verbs: [list, watch]
 {{- if .secrets }}
 - apiGroups: [""]
   resources: [secrets]

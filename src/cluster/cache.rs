@@ -46,7 +46,7 @@ pub(crate) enum Note {
         name: Name,
         volume: Option<Name>,
     },
-    /// An attachment can no longer have this disk.
+    /// An attachment can no longer have this disk, or not under every node ID that it could.
     LetGo {
         handle: Name,
     },
@@ -244,12 +244,11 @@ impl Cache {
             let mut holds = false;
             if let Some(new) = successor {
                 anew = new.foreign != old.foreign || (old.record.is_err() && new.record.is_ok());
-                new.claiming = old
-                    .claiming
-                    .filter(|_| !new.has_finalizer && !new.terminating);
+                let is_unanswered = !new.has_finalizer && !new.terminating;
+                new.claiming = old.claiming.clone().filter(|_| is_unanswered);
+                holds = (new.may_hold_disk() || new.claiming.is_some()) && new.has_ids_of(&old);
                 new.orphan_of = old.orphan_of.filter(|_| new.is_inherited());
                 new.handle.clone_from(&old.handle);
-                holds = new.may_hold_disk() || new.claiming.is_some();
             } else {
                 let volume = old.volume_name().cloned();
                 volume
@@ -294,7 +293,10 @@ impl Cache {
             .attachments
             .get_mut(name)
             .and_then(|attachment| std::mem::replace(&mut attachment.handle, handle));
-        old.iter().for_each(|old| self.by_handle.remove(old, name));
+        if let Some(handle) = old {
+            self.by_handle.remove(&handle, name);
+            self.notes.push(Note::LetGo { handle });
+        }
     }
 
     pub fn volumes_changed(&mut self, change: Change<wire::PersistentVolume>) {

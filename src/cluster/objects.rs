@@ -124,6 +124,16 @@ impl Attachment {
         }
     }
 
+    /// Whether each node ID that an earlier state recorded or claimed still counts.
+    pub fn has_ids_of(&self, earlier: &Self) -> bool {
+        let has = |wanted| {
+            self.recorded_ids()
+                .chain(&self.claiming)
+                .any(|id| id == wanted)
+        };
+        earlier.recorded_ids().chain(&earlier.claiming).all(has)
+    }
+
     pub fn valid_record(&self) -> Option<&Record> {
         self.record.as_ref().ok()?.as_deref()
     }

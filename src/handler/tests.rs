@@ -5,7 +5,12 @@ use tonic::Code;
 
 use super::{Errand, Handler, Progress, Step, csi::Csi};
 use crate::{
-    cluster::{cache::Cache, names::NODE_ID_ANNOTATION, record, watch::Change},
+    cluster::{
+        cache::{Cache, Note},
+        names::NODE_ID_ANNOTATION,
+        record,
+        watch::Change,
+    },
     driver::{CallError, Verb},
 };
 
@@ -92,6 +97,12 @@ impl Cluster {
             id.into(),
             if code == Code::Ok { Ok(()) } else { Err(error) },
         );
+    }
+
+    /// Whether those that wait for this disk were woken since the last time of asking.
+    fn let_go(&mut self, disk: &str) -> bool {
+        let mut notes = self.cache.take_notes().into_iter();
+        notes.any(|note| matches!(note, Note::LetGo { handle } if &*handle == disk))
     }
 
     /// The next step of attachment `a`, in short.
@@ -311,4 +322,33 @@ fn a_driver_that_can_no_longer_unpublish_leaves_an_error_and_the_finalizer() {
     let attachment = cluster.cache.attachments().get("a").unwrap();
     let step = super::trivial::Trivial.next_step(&cluster.cache, attachment, &cluster.progress);
     assert!(matches!(step, Step::Fail(message) if message.contains("no longer offers")));
+}
+
+#[test]
+fn a_wait_ends_when_the_rivals_claim_turns_out_to_be_for_another_disk() {
+    let mut cluster = Cluster::new();
+    cluster.attachment("a", "n1", json!({}), false);
+    cluster.attachment("b", "n2", json!({}), false);
+    cluster.cache.note_claim("b", &"m2".into());
+    cluster.pv("other", json!({ "uid": "recreated" }), json!({}));
+    cluster.expect("waiting for node n2");
+    assert!(!cluster.let_go("other"));
+
+    cluster.attachment("b", "n2", claimed(&["m2"]), false);
+    assert!(cluster.let_go("other"));
+    cluster.expect("claim");
+}
+
+#[test]
+fn a_wait_ends_when_the_rival_loses_the_node_id_that_was_in_the_way() {
+    let mut cluster = Cluster::new();
+    cluster.attachment("a", "n1", json!({}), false);
+    cluster.attachment("b", "n2", claimed(&["m1"]), false);
+    cluster.attachment("b", "n2", claimed(&["m1", "m2"]), false);
+    cluster.expect("waiting for node n2");
+    assert!(!cluster.let_go("vol"));
+
+    cluster.attachment("b", "n2", claimed(&["m1"]), false);
+    assert!(cluster.let_go("vol"));
+    cluster.expect("claim");
 }

@@ -160,7 +160,11 @@ impl World {
                 .filter(|_| object.has_our_finalizer());
             return self.ledger.abandoned.extend(handle);
         }
-        for attachment in self.store.ours() {
+        // A lagging watch still shows those that an operator has removed.
+        let departures = self.ledger.departures.iter();
+        let stripped = departures.filter(|it| it.kind == Kind::Attachment && it.was_unforeseeable);
+        let present = self.store.ours().map(Arc::as_ref);
+        for attachment in present.chain(stripped.map(|it| &it.object)) {
             let is_inherited = attachment.has_our_finalizer() && attachment.record().is_none();
             if is_inherited && attachment.volume_name() == Some(object.name()) {
                 self.ledger.orphans.insert(attachment.born);
@@ -169,6 +173,14 @@ impl World {
                     .extend(object.handle().map(str::to_owned));
             }
         }
+    }
+
+    /// The trivial handler may have marked an attachment before its PV told which disk it is for.
+    fn abandon_unclaimed_disks(&mut self) {
+        let marked = (self.store.ours()).filter(|it| it.is_attached() && it.device().is_none());
+        let unclaimed = marked.filter(|it| !it.has_our_finalizer());
+        let handles: Vec<_> = unclaimed.filter_map(|it| self.handle_of(it)).collect();
+        self.ledger.abandoned.extend(handles);
     }
 
     pub fn note_answer(&mut self, call: &Call, code: Code) {
@@ -322,6 +334,7 @@ impl World {
         if !attachment.is_terminating() {
             return self.fail(format!("rule 3: the finalizer left {attachment}"));
         }
+        self.abandon_unclaimed_disks();
         let account = self.ledger.accounts.remove(&attachment.born);
         let account = account.unwrap_or_default();
         for place in account.owed {

@@ -240,13 +240,15 @@ impl Cache {
         let mut anew = true;
         if let Some(old) = old {
             let successor = self.attachments.get_mut(&name).filter(|_| same_object);
-            let held = old.may_hold_disk() || old.claiming.is_some();
+            let held = old.holds_or_claims();
             let mut holds = false;
             if let Some(new) = successor {
                 anew = new.foreign != old.foreign || (old.record.is_err() && new.record.is_ok());
-                let is_unanswered = !new.has_finalizer && !new.terminating;
-                new.claiming = old.claiming.clone().filter(|_| is_unanswered);
-                holds = (new.may_hold_disk() || new.claiming.is_some()) && new.has_ids_of(&old);
+                let is_claimed =
+                    |id: &Name| new.has_finalizer && new.recorded_ids().any(|known| known == id);
+                new.claiming =
+                    (old.claiming.clone()).filter(|id| !new.terminating && !is_claimed(id));
+                holds = new.holds_or_claims() && new.has_ids_of(&old);
                 new.orphan_of = old.orphan_of.filter(|_| new.is_inherited());
                 new.handle.clone_from(&old.handle);
             } else {
@@ -285,7 +287,7 @@ impl Cache {
         if handle == attachment.handle.as_ref() {
             return;
         }
-        let handle = handle.cloned();
+        let (handle, held) = (handle.cloned(), attachment.holds_or_claims());
         handle
             .iter()
             .for_each(|handle| self.by_handle.insert(handle, name));
@@ -295,7 +297,7 @@ impl Cache {
             .and_then(|attachment| std::mem::replace(&mut attachment.handle, handle));
         if let Some(handle) = old {
             self.by_handle.remove(&handle, name);
-            self.notes.push(Note::LetGo { handle });
+            self.notes.extend(held.then_some(Note::LetGo { handle }));
         }
     }
 

@@ -153,6 +153,10 @@ impl Attachment {
         self.has_finalizer || (self.attached && !self.terminating)
     }
 
+    pub fn holds_or_claims(&self) -> bool {
+        self.may_hold_disk() || self.claiming.is_some()
+    }
+
     /// Every node ID on record, oldest first. The Go sidecar may have added one since our record.
     pub fn recorded_ids(&self) -> impl Iterator<Item = &Name> {
         let ours = self

@@ -352,3 +352,14 @@ fn a_wait_ends_when_the_rival_loses_the_node_id_that_was_in_the_way() {
     assert!(cluster.let_go("vol"));
     cluster.expect("claim");
 }
+
+#[test]
+fn no_backoff_is_cut_short_while_nothing_was_let_go() {
+    let mut cluster = Cluster::new();
+    cluster.attachment("a", "n1", json!({}), false);
+    cluster.attachment("b", "n2", claimed(&["m2"]), false);
+    cluster.cache.note_claim("b", &"m3".into());
+    cluster.attachment("b", "n2", claimed(&["m2"]), false);
+    cluster.pv("other", json!({ "uid": "recreated" }), json!({}));
+    assert!(!cluster.let_go("vol"));
+}

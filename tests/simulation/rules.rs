@@ -72,7 +72,8 @@ pub struct Ledger {
     pub abandoned: BTreeSet<String>,
     /// Inherited attachments whose PV went before they had a record.
     pub orphans: BTreeSet<u64>,
-    /// The driver claimed not to know an old node ID that has the disk.
+    /// The driver claimed not to know an old node ID that has the disk, or the disk was left to an
+    /// attachment that the trivial handler marked.
     pub denied: BTreeSet<Place>,
     pub drifted: BTreeSet<Place>,
 }
@@ -160,11 +161,7 @@ impl World {
                 .filter(|_| object.has_our_finalizer());
             return self.ledger.abandoned.extend(handle);
         }
-        // A lagging watch still shows those that an operator has removed.
-        let departures = self.ledger.departures.iter();
-        let stripped = departures.filter(|it| it.kind == Kind::Attachment && it.was_unforeseeable);
-        let present = self.store.ours().map(Arc::as_ref);
-        for attachment in present.chain(stripped.map(|it| &it.object)) {
+        for attachment in self.store.ours() {
             let is_inherited = attachment.has_our_finalizer() && attachment.record().is_none();
             if is_inherited && attachment.volume_name() == Some(object.name()) {
                 self.ledger.orphans.insert(attachment.born);
@@ -175,12 +172,15 @@ impl World {
         }
     }
 
-    /// The trivial handler may have marked an attachment before its PV told which disk it is for.
-    fn abandon_unclaimed_disks(&mut self) {
-        let marked = (self.store.ours()).filter(|it| it.is_attached() && it.device().is_none());
-        let unclaimed = marked.filter(|it| !it.has_our_finalizer());
-        let handles: Vec<_> = unclaimed.filter_map(|it| self.handle_of(it)).collect();
-        self.ledger.abandoned.extend(handles);
+    /// Whether the trivial handler marked a live attachment of this disk on this machine.
+    fn is_marked_at(&self, place: &Place) -> bool {
+        self.store.ours().any(|it| {
+            let is_marked = it.is_attached() && it.device().is_none() && !it.has_our_finalizer();
+            is_marked
+                && !it.is_terminating()
+                && self.handle_of(it).as_ref() == Some(&place.handle)
+                && self.cluster.nodes.get(it.node_name()) == Some(&place.node_id)
+        })
     }
 
     pub fn note_answer(&mut self, call: &Call, code: Code) {
@@ -334,7 +334,6 @@ impl World {
         if !attachment.is_terminating() {
             return self.fail(format!("rule 3: the finalizer left {attachment}"));
         }
-        self.abandon_unclaimed_disks();
         let account = self.ledger.accounts.remove(&attachment.born);
         let account = account.unwrap_or_default();
         for place in account.owed {
@@ -347,6 +346,8 @@ impl World {
                 self.count("disks left to another attachment");
             } else if account.disowned.contains(&place) && has_another_ok {
                 self.count("unknown old node IDs");
+                self.ledger.denied.insert(place);
+            } else if self.is_marked_at(&place) {
                 self.ledger.denied.insert(place);
             } else if !self.ledger.abandoned.contains(&place.handle) {
                 self.fail(format!(
@@ -419,8 +420,18 @@ impl World {
         let departed = self.ledger.unknown_departures(Kind::Attachment, knew);
         let claimed = self.store.ours().filter(|it| it.has_our_finalizer());
         let claimed = claimed.filter(|it| it.is_terminating()).map(Arc::as_ref);
+        let is_orphan = |attachment: &Object| {
+            // The PV may have gone after the attachment, of which the watch has yet to tell.
+            let volume = attachment
+                .volume_name()
+                .and_then(|name| self.store.get(Kind::Volume, name));
+            let has_newer_volume = volume.is_some_and(|it| it.born > attachment.born);
+            self.ledger.orphans.contains(&attachment.born)
+                || (has_newer_volume
+                    && volume.and_then(|it| it.handle()) == Some(&call.place.handle))
+        };
         let is_asked_for = claimed.chain(departed.map(|it| &it.object)).any(|it| {
-            (it.record().is_none() && self.ledger.orphans.contains(&it.born))
+            (it.record().is_none() && is_orphan(it))
                 || self.handle_of(it).as_ref() == Some(&call.place.handle)
         });
         if !is_asked_for {

@@ -278,7 +278,7 @@ struct Crowd<'a> {
 }
 
 impl Crowd<'_> {
-    /// At the usual size each driver has five volumes on each of `count` nodes.
+    /// At the usual size there are `count` nodes, and each driver has five times as many volumes.
     async fn grow(&mut self, bench: &Bench, ours: usize, other: usize) -> Result<()> {
         let (world, unit) = (&self.world, 5 * bench.count);
         let nodes = ours * bench.count;

@@ -1,6 +1,6 @@
 //! Finds the credentials as kubectl does.
 
-use std::{env, path::PathBuf};
+use std::{env, ffi::OsString, path::PathBuf};
 
 use anyhow::{Context, Result, ensure};
 
@@ -34,9 +34,9 @@ impl ClusterArgs {
             .context
             .iter()
             .flat_map(|name| ["--context".into(), name.clone()]);
-        let variable = env::var("KUBECONFIG").ok();
+        let files = file_list().filter(|_| self.kubeconfig.is_none());
         Kubectl {
-            files: variable.filter(|files| !files.is_empty() && self.kubeconfig.is_none()),
+            files: files.and_then(|list| list.into_string().ok()),
             flags: file.chain(context).collect(),
         }
     }
@@ -77,8 +77,13 @@ impl ClusterArgs {
     }
 }
 
+/// As with kubectl, an empty variable counts as unset.
+fn file_list() -> Option<OsString> {
+    env::var_os("KUBECONFIG").filter(|list| !list.is_empty())
+}
+
 fn default_files() -> Vec<PathBuf> {
-    match env::var_os("KUBECONFIG").filter(|list| !list.is_empty()) {
+    match file_list() {
         Some(list) => env::split_paths(&list)
             .filter(|file| !file.as_os_str().is_empty())
             .collect(),

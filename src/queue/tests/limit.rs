@@ -15,6 +15,23 @@ fn assert_within(outcome: &Outcome, best_seconds: f64, ratio: f64, failures: usi
     );
 }
 
+fn small(length: fn(f64, f64) -> f64) -> BackEnd {
+    BackEnd {
+        capacity: |_| 8,
+        queue: 24,
+        length,
+        ..BackEnd::default()
+    }
+}
+
+fn serial(length: fn(f64, f64) -> f64) -> BackEnd {
+    BackEnd {
+        capacity: |_| 1,
+        length,
+        ..BackEnd::default()
+    }
+}
+
 #[test]
 fn a_cloud_is_saturated_within_three_call_lengths() {
     assert_within(&BackEnd::default().serve(&burst(1000, 100)), 2.0, 4.0, 0);
@@ -23,12 +40,7 @@ fn a_cloud_is_saturated_within_three_call_lengths() {
 #[test]
 fn a_small_back_end_is_kept_busy_and_seldom_overrun() {
     for nodes in [1, 2, 3, 10, 30, 100] {
-        let small = BackEnd {
-            capacity: |_| 8,
-            queue: 24,
-            length: |_, _| 0.5,
-            ..BackEnd::default()
-        };
+        let small = small(|_, _| 0.5);
         assert_within(&small.serve(&burst(300, nodes)), 18.75, 1.1, 29);
     }
 }
@@ -47,10 +59,8 @@ fn a_back_end_that_only_refuses_is_followed() {
 #[test]
 fn a_serial_driver_is_never_buried() {
     let serial = |length, timeout| BackEnd {
-        capacity: |_| 1,
-        length,
         timeout,
-        ..BackEnd::default()
+        ..serial(length)
     };
     assert_within(
         &serial(|_, _| 0.1, 4.0).serve(&burst(150, 150)),
@@ -126,12 +136,7 @@ fn calls_that_vary_tenfold_do_not_confuse_the_limit() {
             ..BackEnd::default()
         };
         assert_within(&large.serve(&burst(6000, 100)), 60.0 * mean, 1.15, 0);
-        let small = BackEnd {
-            capacity: |_| 8,
-            queue: 24,
-            length,
-            ..BackEnd::default()
-        };
+        let small = small(length);
         assert_within(&small.serve(&burst(600, 100)), 75.0 * mean, 1.15, 29);
     }
 }
@@ -209,10 +214,8 @@ fn detaches(count: usize, from: f64, pause: f64) -> Vec<Job> {
 #[test]
 fn quick_detaches_do_not_bury_a_driver_that_attaches_slowly() {
     let serial = BackEnd {
-        capacity: |_| 1,
-        length: |_, _| 1.0,
         detach_length: Some(0.05),
-        ..BackEnd::default()
+        ..serial(|_, _| 1.0)
     };
     for detaches in [
         detaches(3, 0.0, 0.2),
@@ -241,18 +244,9 @@ fn quick_detaches_do_not_bury_a_driver_that_attaches_slowly() {
 fn both_directions_share_one_back_end() {
     let both = |count| [burst(count, 100), detaches(count, 0.0, 0.0)].concat();
     assert_within(&BackEnd::default().serve(&both(500)), 2.0, 4.0, 0);
-    let small = BackEnd {
-        capacity: |_| 8,
-        queue: 24,
-        length: |_, _| 0.5,
-        ..BackEnd::default()
-    };
+    let small = small(|_, _| 0.5);
     assert_within(&small.serve(&both(150)), 18.75, 1.1, 29);
-    let serial = BackEnd {
-        capacity: |_| 1,
-        length: |_, _| 1.0,
-        ..BackEnd::default()
-    };
+    let serial = serial(|_, _| 1.0);
     assert_within(&serial.serve(&both(75)), 150.0, 1.01, 0);
 }
 

@@ -1,18 +1,32 @@
 //! One request to the API server: fenced, with a deadline, never retried, its body never logged.
 
-use std::time::Duration;
+use std::{
+    collections::VecDeque,
+    sync::{Arc, Mutex, PoisonError},
+    time::Duration,
+};
 
 use bytes::Bytes;
 use http::{Method, StatusCode, header};
 use http_body_util::{BodyExt, combinators::UnsyncBoxBody};
 use serde::{Deserialize, de::DeserializeOwned};
-use tokio::time::timeout;
+use tokio::{select, sync::watch, time::sleep};
 use tower::{BoxError, ServiceExt};
+use tracing::warn;
 
 use super::{names::escape, transport::Transport};
 use crate::{fence::Fence, text};
 
-pub(super) const TIMEOUT: Duration = Duration::from_secs(30);
+/// The server gives up on a write after 34 s and on a read after 60 s, and ends each of our watches
+/// after [`WATCH_LENGTH`]. So a silence that outlasts these deadlines means a dead connection.
+const WRITE_DEADLINE: Duration = Duration::from_secs(40);
+const READ_DEADLINE: Duration = Duration::from_secs(65);
+const WATCH_DEADLINE: Duration = Duration::from_secs(40);
+const WATCH_LENGTH: Duration = Duration::from_secs(30);
+/// How much of the server's text is kept of an error or a warning.
+const MAX_TEXT: usize = 4096;
+/// How many warnings are remembered, so that each is logged once.
+const WARNINGS: usize = 16;
 /// Far above a full page of the largest objects that clusters hold.
 const MAX_REPLY: usize = 256 << 20;
 const MAX_RETRY_AFTER: Duration = Duration::from_secs(60);
@@ -20,14 +34,21 @@ const JSON: &str = "application/json";
 
 pub(crate) type Body = UnsyncBoxBody<Bytes, BoxError>;
 
+/// Rises each time a connection is found dead. Every request carries it as an extension, and the
+/// transport uses no connection of an earlier epoch.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Epoch(pub u64);
+
 #[derive(Clone)]
 pub(crate) struct Api {
     transport: Transport,
     fence: Fence,
+    epoch: watch::Sender<u64>,
+    warnings: Arc<Mutex<VecDeque<String>>>,
 }
 
 /// A request, built apart from its sending so that it can be decided on without I/O.
-#[derive(Clone, Debug)]
+#[derive(Clone)]
 pub(crate) struct Request {
     /// As RBAC spells it.
     verb: &'static str,
@@ -35,6 +56,9 @@ pub(crate) struct Request {
     path: String,
     content_type: &'static str,
     body: Bytes,
+    deadline: Duration,
+    /// The object's. The server and its webhooks may quote them in an error or a warning.
+    mount_options: Box<[Box<str>]>,
 }
 
 impl Request {
@@ -45,16 +69,17 @@ impl Request {
             path,
             content_type: JSON,
             body: Bytes::new(),
+            deadline: READ_DEADLINE,
+            mount_options: Box::default(),
         }
     }
 
     fn write(verb: &'static str, method: Method, path: String, body: &serde_json::Value) -> Self {
         Self {
-            verb,
             method,
-            path,
-            content_type: JSON,
             body: body.to_string().into(),
+            deadline: WRITE_DEADLINE,
+            ..Self::read(verb, path)
         }
     }
 
@@ -71,12 +96,15 @@ impl Request {
         )
     }
 
-    pub fn watch(collection: &str, version: &str, length: Duration) -> Self {
-        let (version, seconds) = (escape(version), length.as_secs());
+    pub fn watch(collection: &str, version: &str) -> Self {
+        let (version, seconds) = (escape(version), WATCH_LENGTH.as_secs());
         let query = format!(
             "watch=true&allowWatchBookmarks=true&resourceVersion={version}&timeoutSeconds={seconds}"
         );
-        Self::read("watch", with_query(collection, &query))
+        Self {
+            deadline: WATCH_DEADLINE,
+            ..Self::read("watch", with_query(collection, &query))
+        }
     }
 
     pub fn create(collection: String, body: &serde_json::Value) -> Self {
@@ -103,6 +131,16 @@ impl Request {
         }
     }
 
+    pub fn hiding(mut self, mount_options: &[Box<str>]) -> Self {
+        self.mount_options = mount_options.into();
+        self
+    }
+
+    /// The server's text, made fit for a log or a status.
+    fn clean(&self, text: &str) -> String {
+        text::cut(text::scrub(text, [], &self.mount_options), MAX_TEXT)
+    }
+
     /// The resource as RBAC spells it, such as `volumeattachments/status`.
     fn resource(&self) -> String {
         let path = self.path.split('?').next().unwrap_or_default();
@@ -118,12 +156,13 @@ impl Request {
         }
     }
 
-    pub fn error(&self, kind: ErrorKind, detail: impl Into<String>) -> ApiError {
+    pub fn error(&self, kind: ErrorKind, detail: impl AsRef<str>) -> ApiError {
         ApiError {
             kind,
             verb: self.verb,
             resource: self.resource(),
-            detail: detail.into(),
+            detail: self.clean(detail.as_ref()),
+            retry_after: None,
         }
     }
 }
@@ -140,19 +179,21 @@ pub(crate) struct ApiError {
     pub verb: &'static str,
     pub resource: String,
     pub detail: String,
+    /// How long the server asked us to leave this request alone.
+    pub retry_after: Option<Duration>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum ErrorKind {
     /// No usable answer. A write may still have been applied.
     Unavailable,
-    Throttled {
-        retry_after: Duration,
-    },
+    /// The connection went silent, or was dropped because another did. As for `Unavailable`.
+    Silent,
+    Throttled,
     /// The API server vouches that the named object does not exist.
     NotFound,
     Conflict,
-    /// 422, which a failed `uid` guard gets too.
+    /// 422, which a patch's failed guard gets too.
     Invalid,
     /// A list or watch cannot go on from where it was.
     Expired,
@@ -165,15 +206,8 @@ impl ApiError {
     pub fn is_passing(&self) -> bool {
         matches!(
             self.kind,
-            ErrorKind::Unavailable | ErrorKind::Throttled { .. } | ErrorKind::Conflict
+            ErrorKind::Unavailable | ErrorKind::Silent | ErrorKind::Throttled | ErrorKind::Conflict
         )
-    }
-
-    pub fn retry_after(&self) -> Option<Duration> {
-        match self.kind {
-            ErrorKind::Throttled { retry_after } => Some(retry_after),
-            _ => None,
-        }
     }
 }
 
@@ -216,16 +250,19 @@ impl Status {
             409 => ErrorKind::Conflict,
             410 => ErrorKind::Expired,
             422 => ErrorKind::Invalid,
-            429 => ErrorKind::Throttled {
-                retry_after: retry_after.unwrap_or(Duration::from_secs(1)),
-            },
+            429 => ErrorKind::Throttled,
             401 | 404 | 408 | 500.. => ErrorKind::Unavailable,
             _ => ErrorKind::Refused,
         };
-        if self.message.is_empty() {
+        let error = if self.message.is_empty() {
             request.error(kind, format!("HTTP status {}", self.code))
         } else {
             request.error(kind, self.message)
+        };
+        let default = (kind == ErrorKind::Throttled).then_some(Duration::from_secs(1));
+        ApiError {
+            retry_after: retry_after.or(default),
+            ..error
         }
     }
 }
@@ -250,34 +287,87 @@ impl Api {
         Self {
             transport,
             fence: Fence::open(),
+            epoch: watch::Sender::new(0),
+            warnings: Arc::default(),
         }
     }
 
     /// The same connections, for requests that only the leader may send.
     pub fn fenced(&self, fence: Fence) -> Self {
         Self {
-            transport: self.transport.clone(),
             fence,
+            ..self.clone()
         }
     }
 
     pub async fn send<T: DeserializeOwned>(&self, request: &Request) -> Result<T, ApiError> {
-        let exchange = async { read(request, self.start(request).await?).await };
-        let reply = within_deadline(request, exchange).await?;
+        let epoch = self.epoch();
+        let exchange = async { read(request, self.start(request, epoch).await?).await };
+        let reply = self.within_deadline(request, epoch, exchange).await?;
         parse(request, &reply)
     }
 
-    /// For a watch or a list: the deadline covers only the reply's head.
-    pub async fn stream(&self, request: &Request) -> Result<Body, ApiError> {
-        within_deadline(request, self.start(request)).await
+    /// For a watch or a list: the reply's head and each chunk have the deadline to themselves.
+    pub async fn stream(&self, request: Request) -> Result<Stream, ApiError> {
+        let epoch = self.epoch();
+        let head = self.start(&request, epoch);
+        Ok(Stream {
+            body: self.within_deadline(&request, epoch, head).await?,
+            api: self.clone(),
+            request,
+            epoch,
+        })
     }
 
-    async fn start(&self, request: &Request) -> Result<Body, ApiError> {
+    fn epoch(&self) -> Epoch {
+        Epoch(*self.epoch.borrow())
+    }
+
+    /// Connections die together, as when a load balancer fails. So one silence ends every request.
+    async fn within_deadline<T>(
+        &self,
+        request: &Request,
+        Epoch(epoch): Epoch,
+        exchange: impl Future<Output = Result<T, ApiError>>,
+    ) -> Result<T, ApiError> {
+        let mut epochs = self.epoch.subscribe();
+        let detail = select! {
+            biased;
+            outcome = exchange => return outcome,
+            _ = epochs.wait_for(|newest| *newest != epoch) => "another connection went silent".into(),
+            () = sleep(request.deadline) => {
+                self.epoch.send_replace(epoch + 1);
+                format!("no answer within {:?}", request.deadline)
+            }
+        };
+        Err(request.error(ErrorKind::Silent, detail))
+    }
+
+    fn log_warnings(&self, request: &Request, headers: &http::HeaderMap) {
+        for value in headers.get_all(header::WARNING) {
+            let text = String::from_utf8_lossy(value.as_bytes());
+            let text = request.clean(text.trim_start_matches("299 - ").trim_matches('"'));
+            let mut logged = self.warnings.lock().unwrap_or_else(PoisonError::into_inner);
+            if !logged.contains(&text) {
+                warn!(
+                    verb = request.verb,
+                    resource = request.resource(),
+                    warning = text,
+                    "The API server warns"
+                );
+                logged.truncate(WARNINGS - 1);
+                logged.push_front(text);
+            }
+        }
+    }
+
+    async fn start(&self, request: &Request, epoch: Epoch) -> Result<Body, ApiError> {
         let outgoing = http::Request::builder()
             .method(&request.method)
             .uri(&request.path)
             .header(header::ACCEPT, JSON)
             .header(header::CONTENT_TYPE, request.content_type)
+            .extension(epoch)
             .body(request.body.clone())
             .map_err(|error| request.error(ErrorKind::Refused, error.to_string()))?;
         if !self.fence.permits() {
@@ -288,6 +378,7 @@ impl Api {
         }
         let reply = self.transport.clone().oneshot(outgoing).await;
         let (head, body) = reply.map_err(|error| broken(request, &error))?.into_parts();
+        self.log_warnings(request, &head.headers);
         if head.status.is_success() {
             return Ok(body);
         }
@@ -297,6 +388,24 @@ impl Api {
             &head.headers,
             &read(request, body).await?,
         ))
+    }
+}
+
+/// A reply that is read as it arrives.
+pub(crate) struct Stream {
+    api: Api,
+    pub request: Request,
+    epoch: Epoch,
+    body: Body,
+}
+
+impl Stream {
+    /// `held` is how much of the body the caller still has in memory.
+    pub async fn next_chunk(&mut self, held: usize) -> Result<Option<Bytes>, ApiError> {
+        let chunk = next_chunk(&self.request, &mut self.body, held);
+        self.api
+            .within_deadline(&self.request, self.epoch, chunk)
+            .await
     }
 }
 
@@ -334,43 +443,27 @@ pub(crate) fn parse<T: DeserializeOwned>(request: &Request, reply: &[u8]) -> Res
     })
 }
 
-async fn within_deadline<T>(
-    request: &Request,
-    exchange: impl Future<Output = Result<T, ApiError>>,
-) -> Result<T, ApiError> {
-    let late = |_| {
-        Err(request.error(
-            ErrorKind::Unavailable,
-            format!("no answer within {TIMEOUT:?}"),
-        ))
-    };
-    timeout(TIMEOUT, exchange).await.unwrap_or_else(late)
-}
-
 /// Copies each frame at once, so that the connection can reuse its buffer.
 async fn read(request: &Request, mut body: Body) -> Result<Vec<u8>, ApiError> {
     let mut reply = Vec::new();
-    while let Some(chunk) = next_chunk(request, &mut body, reply.len(), TIMEOUT).await? {
+    while let Some(chunk) = next_chunk(request, &mut body, reply.len()).await? {
         reply.extend_from_slice(&chunk);
     }
     Ok(reply)
 }
 
-/// `held` is how much of the body the caller still has in memory.
-pub(super) async fn next_chunk(
+async fn next_chunk(
     request: &Request,
     body: &mut Body,
     held: usize,
-    patience: Duration,
 ) -> Result<Option<Bytes>, ApiError> {
     if held > MAX_REPLY {
         return Err(request.error(ErrorKind::Refused, "the reply is over 256 MiB"));
     }
-    match timeout(patience, body.frame()).await {
-        Ok(Some(Ok(frame))) => Ok(Some(frame.into_data().unwrap_or_default())),
-        Ok(Some(Err(error))) => Err(broken(request, &error)),
-        Ok(None) => Ok(None),
-        Err(_) => Err(request.error(ErrorKind::Unavailable, "the connection went silent")),
+    match body.frame().await {
+        Some(Ok(frame)) => Ok(Some(frame.into_data().unwrap_or_default())),
+        Some(Err(error)) => Err(broken(request, &error)),
+        None => Ok(None),
     }
 }
 
@@ -416,11 +509,18 @@ mod tests {
     }
 
     #[test]
-    fn a_429_carries_its_retry_after() {
-        assert_eq!(
-            refused("/api/v1/x", 429, "").retry_after(),
-            Some(Duration::from_secs(7))
-        );
+    fn a_429_or_a_5xx_carries_its_retry_after() {
+        for code in [429, 503] {
+            let error = refused("/api/v1/x", code, "");
+            assert_eq!(error.retry_after, Some(Duration::from_secs(7)));
+        }
+    }
+
+    #[test]
+    fn the_servers_text_loses_its_mount_options_and_is_cut() {
+        let request = Request::get("/api/v1/x".into()).hiding(&["password=swordfish".into()]);
+        let error = request.error(ErrorKind::Invalid, "no password=swordfish! ".repeat(1000));
+        assert!(error.detail.starts_with("no ***! ") && error.detail.len() <= MAX_TEXT);
     }
 
     #[test]

@@ -5,13 +5,12 @@
 //!                          └─ by_handle ─▶ the other attachments of the same disk
 //! ```
 
-use std::{collections::BTreeSet, sync::Arc};
+use std::{sync::Arc, time::Duration};
 
 use super::{
     names,
-    objects::{Attachment, PersistentVolume, Source},
-    requests::Target,
-    store::{Displaced, Origin, Store},
+    objects::{Attachment, Memory, PersistentVolume, Source},
+    store::{Displaced, Freshness, Store, Ticket},
     watch::Change,
     wire,
 };
@@ -30,17 +29,21 @@ pub(crate) struct Cache {
     nodes: Store<Name>,
     by_volume: Index,
     by_handle: Index,
-    /// PVs being fetched, whose deletion has not been seen meanwhile.
-    fetching: BTreeSet<Name>,
     sharing: Sharing,
     notes: Vec<Note>,
 }
 
 /// `anew` marks a change by someone else that may end a failure, so that it cuts a backoff short.
 pub(crate) enum Note {
+    /// The API server was away, so any of the three kinds may have gone back to a backup.
+    Away(Duration),
     Attachment {
         name: Name,
         anew: bool,
+    },
+    /// What is remembered of an attachment on this node has changed.
+    Memory {
+        node: Name,
     },
     AttachmentGone {
         name: Name,
@@ -49,6 +52,7 @@ pub(crate) enum Note {
     /// An attachment can no longer have this disk, or not under every node ID that it could.
     LetGo {
         handle: Name,
+        outwaited: bool,
     },
     Volume {
         name: Name,
@@ -57,6 +61,22 @@ pub(crate) enum Note {
     Node {
         name: Name,
     },
+}
+
+/// What a request about one object brought.
+pub(crate) enum Found<T> {
+    Object(Box<T>),
+    Gone,
+    NoAnswer,
+}
+
+impl<T: wire::Object> Found<T> {
+    fn meta(&self) -> Option<&wire::Meta> {
+        match self {
+            Self::Object(object) => Some(object.meta()),
+            Self::Gone | Self::NoAnswer => None,
+        }
+    }
 }
 
 impl Cache {
@@ -69,7 +89,6 @@ impl Cache {
             nodes: Store::default(),
             by_volume: Index::default(),
             by_handle: Index::default(),
-            fetching: BTreeSet::new(),
             sharing: Sharing::default(),
             notes: Vec::new(),
         }
@@ -97,11 +116,6 @@ impl Cache {
 
     pub fn take_notes(&mut self) -> Vec<Note> {
         std::mem::take(&mut self.notes)
-    }
-
-    pub fn attachment_target(&self, name: &str) -> Option<Target<'_>> {
-        let entry = self.attachments.entry(name)?;
-        Some(Target::attachment(name, &entry.uid, entry.version))
     }
 
     pub fn naming_volume(&self, volume: &Name) -> impl Iterator<Item = &Name> + use<'_> {
@@ -135,6 +149,9 @@ impl Cache {
         self.volumes
             .objects_mut()
             .for_each(|volume| volume.confirmed = false);
+        self.attachments
+            .objects_mut()
+            .for_each(|attachment| attachment.memory.publishes.term_started());
         let caught_up = handover.is_some_and(|version| self.attachments.has_seen(version));
         if !caught_up {
             self.attachments.distrust();
@@ -142,9 +159,22 @@ impl Cache {
         caught_up
     }
 
-    pub fn note_claim(&mut self, name: &str, node_id: &Name) {
-        if let Some(attachment) = self.attachments.get_mut(name) {
-            attachment.claiming = Some(node_id.clone());
+    /// Each kind must be listed again before it counts.
+    pub fn distrust(&mut self) {
+        self.attachments.distrust();
+        self.volumes.distrust();
+        self.nodes.distrust();
+    }
+
+    /// Changes what this process remembers of an attachment, unless that has been replaced.
+    pub fn remember(&mut self, name: &Name, uid: &str, change: impl FnOnce(&mut Memory)) {
+        if let Some(attachment) = self.attachments.get_mut(name)
+            && *attachment.uid == *uid
+        {
+            change(&mut attachment.memory);
+            self.notes.push(Note::Memory {
+                node: attachment.node.clone(),
+            });
         }
     }
 
@@ -155,61 +185,77 @@ impl Cache {
         }
     }
 
-    pub fn note_fetch(&mut self, volume: &Name) {
-        self.fetching.insert(volume.clone());
+    pub fn ask_about_attachment(&mut self, name: &Name) -> Ticket {
+        self.attachments.ask(name)
     }
 
-    /// Whether the fetch's reply can be trusted to add the PV.
-    pub fn end_fetch(&mut self, volume: &str) -> bool {
-        self.fetching.remove(volume)
+    pub fn ask_about_volume(&mut self, name: &Name) -> Ticket {
+        self.volumes.ask(name)
     }
 
     pub fn attachments_changed(&mut self, change: Change<wire::VolumeAttachment>) {
-        if let Change::Applied(object) | Change::Deleted(object) = &change {
-            self.attachments.watched(&object.metadata);
-        }
         match change {
+            Change::Away(pause) => self.away(self.attachments.is_listed(), pause),
             Change::ListStarts => self.attachments.start_list(),
             Change::Listed(page) => page
                 .into_iter()
-                .for_each(|object| self.apply_attachment(object, Origin::List)),
+                .for_each(|object| self.put_attachment(object, false)),
             Change::ListEnds(version) => self
                 .attachments
-                .end_list(version)
+                .end_list(&version)
                 .into_iter()
                 .for_each(|gone| self.attachment_displaced(Some(gone))),
-            Change::Applied(object) => self.apply_attachment(object, Origin::Watch),
-            Change::Deleted(object) => {
-                let gone = self.attachments.remove(&object.metadata);
+            Change::Applied(object) if self.attachments.watch_brings(&object.metadata, false) => {
+                self.put_attachment(object, false)
+            }
+            Change::Deleted(object) if self.attachments.watch_brings(&object.metadata, true) => {
+                let gone = self.attachments.remove(&object.metadata.name);
                 self.attachment_displaced(gone);
             }
+            Change::Applied(_) | Change::Deleted(_) => {}
         }
     }
 
-    pub fn attachment_replied(&mut self, object: wire::VolumeAttachment) {
-        if object.metadata.is_gone() {
-            self.bury_attachment(&object.metadata.name, &object.metadata.uid);
-        } else {
-            self.apply_attachment(object, Origin::Reply);
+    /// A kind whose list keeps failing must not have the others listed again and again.
+    fn away(&mut self, was_listed: bool, pause: Duration) {
+        self.notes.extend(was_listed.then_some(Note::Away(pause)));
+    }
+
+    /// Gives false if the cache may still be behind the reply.
+    pub fn attachment_replied(
+        &mut self,
+        name: &str,
+        uid: &str,
+        ticket: Ticket,
+        found: Found<wire::VolumeAttachment>,
+    ) -> bool {
+        let freshness = self.attachments.answer(name, ticket, found.meta());
+        match found {
+            _ if freshness == Freshness::Unknown => return false,
+            Found::Object(object)
+                if !object.metadata.is_gone() && object.spec.attacher == *self.driver =>
+            {
+                if freshness == Freshness::Ahead {
+                    self.put_attachment(*object, true);
+                }
+            }
+            Found::Object(_) | Found::Gone => {
+                let gone = self.attachments.bury(name, uid);
+                self.attachment_displaced(gone);
+            }
+            Found::NoAnswer => {}
         }
+        true
     }
 
-    pub fn bury_attachment(&mut self, name: &str, uid: &str) {
-        let gone = self.attachments.bury(name, uid);
-        self.attachment_displaced(gone);
-    }
-
-    fn apply_attachment(&mut self, object: wire::VolumeAttachment, origin: Origin) {
+    fn put_attachment(&mut self, object: wire::VolumeAttachment, ahead: bool) {
         let wire::VolumeAttachment {
             metadata: meta,
             spec,
             status,
         } = object;
-        if !self.attachments.admits(&meta, origin) {
-            return;
-        }
         if spec.attacher != *self.driver {
-            let gone = self.attachments.remove(&meta);
+            let gone = self.attachments.remove(&meta.name);
             return self.attachment_displaced(gone);
         }
         let node = self.nodes.key(&spec.node_name);
@@ -222,9 +268,8 @@ impl Cache {
                 .unwrap_or_else(|| text.into())
         };
         let attachment = Attachment::new(&meta, spec, &status, &self.finalizer, share);
-        let displaced = self
-            .attachments
-            .put(meta.name.as_str().into(), &meta, origin, attachment);
+        let (name, uid) = (meta.name.as_str().into(), attachment.uid.clone());
+        let displaced = self.attachments.put(name, uid, &meta, ahead, attachment);
         self.attachment_displaced(Some(displaced));
     }
 
@@ -240,16 +285,17 @@ impl Cache {
         let mut anew = true;
         if let Some(old) = old {
             let successor = self.attachments.get_mut(&name).filter(|_| same_object);
-            let held = old.holds_or_claims();
+            let (held, outwaited) = (old.holds_or_claims(), old.memory.outwaited);
             let mut holds = false;
             if let Some(new) = successor {
                 anew = new.foreign != old.foreign || (old.record.is_err() && new.record.is_ok());
-                let is_claimed =
-                    |id: &Name| new.has_finalizer && new.recorded_ids().any(|known| known == id);
-                new.claiming =
-                    (old.claiming.clone()).filter(|id| !new.terminating && !is_claimed(id));
+                let claiming = old.memory.claiming.clone();
+                new.memory = Memory {
+                    claiming: claiming.filter(|id| !new.terminating && !new.will_unpublish(id)),
+                    orphan_of: old.memory.orphan_of.clone().filter(|_| new.is_inherited()),
+                    ..old.memory
+                };
                 holds = new.holds_or_claims() && new.has_ids_of(&old);
-                new.orphan_of = old.orphan_of.filter(|_| new.is_inherited());
                 new.handle.clone_from(&old.handle);
             } else {
                 let volume = old.volume_name().cloned();
@@ -265,7 +311,7 @@ impl Cache {
                 });
             }
             if let Some(handle) = old.handle.filter(|_| held && !holds) {
-                self.notes.push(Note::LetGo { handle });
+                self.notes.push(Note::LetGo { handle, outwaited });
             }
         }
         if let Some(attachment) = self.attachments.get(&name) {
@@ -281,13 +327,18 @@ impl Cache {
         let Some(attachment) = self.attachments.get(name) else {
             return;
         };
-        let volume = attachment.orphan_of.as_ref().or(self.volume(attachment));
+        let volume = attachment
+            .memory
+            .orphan_of
+            .as_ref()
+            .or(self.volume(attachment));
         let recorded = attachment.valid_record().map(|record| &record.handle);
         let handle = recorded.or(volume.map(|volume| &volume.handle));
         if handle == attachment.handle.as_ref() {
             return;
         }
         let (handle, held) = (handle.cloned(), attachment.holds_or_claims());
+        let outwaited = attachment.memory.outwaited;
         handle
             .iter()
             .for_each(|handle| self.by_handle.insert(handle, name));
@@ -297,58 +348,67 @@ impl Cache {
             .and_then(|attachment| std::mem::replace(&mut attachment.handle, handle));
         if let Some(handle) = old {
             self.by_handle.remove(&handle, name);
-            self.notes.extend(held.then_some(Note::LetGo { handle }));
+            self.notes
+                .extend(held.then_some(Note::LetGo { handle, outwaited }));
         }
     }
 
     pub fn volumes_changed(&mut self, change: Change<wire::PersistentVolume>) {
         match change {
+            Change::Away(pause) => self.away(self.volumes.is_listed(), pause),
             Change::ListStarts => self.volumes.start_list(),
             Change::Listed(page) => page
                 .into_iter()
-                .for_each(|object| self.apply_volume(object, Origin::List)),
-            Change::ListEnds(version) => {
-                self.fetching.clear();
-                self.volumes
-                    .end_list(version)
-                    .into_iter()
-                    .for_each(|gone| self.volume_displaced(Some(gone)));
+                .for_each(|object| self.put_volume(object, false)),
+            Change::ListEnds(version) => self
+                .volumes
+                .end_list(&version)
+                .into_iter()
+                .for_each(|gone| self.volume_displaced(Some(gone))),
+            Change::Applied(object) if self.volumes.watch_brings(&object.metadata, false) => {
+                self.put_volume(object, false)
             }
-            Change::Applied(object) => self.apply_volume(object, Origin::Watch),
-            Change::Deleted(object) => {
-                self.fetching.remove(object.metadata.name.as_str());
-                let gone = self.volumes.remove(&object.metadata);
+            Change::Deleted(object) if self.volumes.watch_brings(&object.metadata, true) => {
+                let gone = self.volumes.remove(&object.metadata.name);
                 self.volume_displaced(gone);
             }
+            Change::Applied(_) | Change::Deleted(_) => {}
         }
     }
 
-    /// `may_add` comes from [`Self::end_fetch`].
-    pub fn volume_replied(&mut self, object: wire::PersistentVolume, may_add: bool) {
-        let (name, uid) = (object.metadata.name.clone(), object.metadata.uid.clone());
-        if object.metadata.is_gone() {
-            return self.bury_volume(&name, &uid);
+    /// `uid` is that of the PV that was cached when the request was sent. Gives false if the cache
+    /// may still be behind the reply.
+    pub fn volume_replied(
+        &mut self,
+        name: &str,
+        uid: Option<&str>,
+        ticket: Ticket,
+        found: Found<wire::PersistentVolume>,
+    ) -> bool {
+        let freshness = self.volumes.answer(name, ticket, found.meta());
+        match found {
+            _ if freshness == Freshness::Unknown => return false,
+            Found::Object(object) if !object.metadata.is_gone() => {
+                let meta = &object.metadata;
+                let holder = meta
+                    .finalizers
+                    .contains(&self.finalizer)
+                    .then(|| meta.uid.clone());
+                if freshness != Freshness::Known {
+                    self.put_volume(*object, freshness == Freshness::Ahead);
+                }
+                let is_held = self.volumes.uid(name).map(|uid| &**uid) == holder.as_deref();
+                if let Some(volume) = self.volumes.get_mut(name) {
+                    volume.confirmed = is_held && volume.has_finalizer;
+                }
+            }
+            Found::Object(_) | Found::Gone => {
+                let gone = uid.and_then(|uid| self.volumes.bury(name, uid));
+                self.volume_displaced(gone);
+            }
+            Found::NoAnswer => {}
         }
-        if self.volumes.admits(&object.metadata, Origin::Reply)
-            || (may_add && self.volumes.key(&name).is_none())
-        {
-            self.put_volume(object, Origin::Reply);
-        }
-        // What is cached now is at least as new as the reply.
-        if let Some(volume) = self.volumes.get_mut(&name) {
-            volume.confirmed = true;
-        }
-    }
-
-    pub fn bury_volume(&mut self, name: &str, uid: &str) {
-        let gone = self.volumes.bury(name, uid);
-        self.volume_displaced(gone);
-    }
-
-    fn apply_volume(&mut self, object: wire::PersistentVolume, origin: Origin) {
-        if self.volumes.admits(&object.metadata, origin) {
-            self.put_volume(object, origin);
-        }
+        true
     }
 
     fn put_volume(
@@ -357,7 +417,7 @@ impl Cache {
             metadata: meta,
             spec,
         }: wire::PersistentVolume,
-        origin: Origin,
+        ahead: bool,
     ) {
         let name: Name = meta.name.as_str().into();
         let named = self.by_volume.key(&name).cloned();
@@ -372,12 +432,10 @@ impl Cache {
                 &self.finalizer,
                 &mut self.sharing,
             );
-            Some(
-                self.volumes
-                    .put(named.unwrap_or(name), &meta, origin, volume),
-            )
+            let (name, uid) = (named.unwrap_or(name), meta.uid.as_str().into());
+            Some(self.volumes.put(name, uid, &meta, ahead, volume))
         } else {
-            self.volumes.remove(&meta)
+            self.volumes.remove(&name)
         };
         self.volume_displaced(displaced);
     }
@@ -395,7 +453,7 @@ impl Cache {
         let mut lost = None;
         match (old, self.volumes.get_mut(&name).filter(|_| same_object)) {
             (Some(old), Some(new)) => {
-                new.confirmed = old.confirmed;
+                new.confirmed = old.confirmed && new.has_finalizer;
                 anew = new.terminating != old.terminating || new.volume != old.volume;
             }
             (old, _) => lost = old.and_then(|old| old.volume.ok()),
@@ -403,45 +461,40 @@ impl Cache {
         for attachment_name in self.by_volume.get(&name).cloned().collect::<Vec<_>>() {
             if let Some(attachment) = self.attachments.get_mut(&attachment_name)
                 && attachment.is_inherited()
-                && attachment.orphan_of.is_none()
+                && attachment.memory.orphan_of.is_none()
             {
-                attachment.orphan_of.clone_from(&lost);
+                attachment.memory.orphan_of.clone_from(&lost);
             }
             self.index_handle(&attachment_name);
         }
         self.notes.push(Note::Volume { name, anew });
     }
 
+    /// No request is about a CSINode, so the watch is never overtaken.
     pub fn nodes_changed(&mut self, change: Change<wire::CsiNode>) {
         match change {
+            Change::Away(pause) => self.away(self.nodes.is_listed(), pause),
             Change::ListStarts => self.nodes.start_list(),
-            Change::Listed(page) => page
-                .iter()
-                .for_each(|object| self.apply_node(object, Origin::List)),
+            Change::Listed(page) => page.iter().for_each(|object| self.put_node(object)),
             Change::ListEnds(version) => self
                 .nodes
-                .end_list(version)
+                .end_list(&version)
                 .into_iter()
                 .for_each(|gone| self.node_displaced(Some(gone))),
-            Change::Applied(object) => self.apply_node(&object, Origin::Watch),
+            Change::Applied(object) => self.put_node(&object),
             Change::Deleted(object) => {
-                let gone = self.nodes.remove(&object.metadata);
+                let gone = self.nodes.remove(&object.metadata.name);
                 self.node_displaced(gone);
             }
         }
     }
 
-    fn apply_node(&mut self, node: &wire::CsiNode, origin: Origin) {
+    fn put_node(&mut self, node: &wire::CsiNode) {
         let meta = &node.metadata;
-        if !self.nodes.admits(meta, origin) {
-            return;
-        }
+        let (name, uid) = (meta.name.as_str().into(), meta.uid.as_str().into());
         let displaced = match node.node_id(&self.driver) {
-            Some(id) => Some(
-                self.nodes
-                    .put(meta.name.as_str().into(), meta, origin, id.into()),
-            ),
-            None => self.nodes.remove(meta),
+            Some(id) => Some(self.nodes.put(name, uid, meta, false, id.into())),
+            None => self.nodes.remove(&name),
         };
         self.node_displaced(displaced);
     }

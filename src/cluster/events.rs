@@ -32,6 +32,7 @@ pub(crate) enum Reason {
     DetachFailed,
     LongWait,
     DriftRepaired,
+    AttachedElsewhere,
 }
 
 #[derive(Clone, PartialEq, Eq, PartialOrd, Ord)]
@@ -162,7 +163,7 @@ impl Recorder {
                 debug!(err = %error, "Cannot write an Event");
                 self.next_write = self
                     .next_write
-                    .max(now + error.retry_after().unwrap_or_default());
+                    .max(now + error.retry_after.unwrap_or_default());
                 series.exists |= error.kind == ErrorKind::Conflict;
                 if error.is_passing() {
                     series.written_count = 0;

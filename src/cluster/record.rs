@@ -12,8 +12,11 @@ const VERSION: u32 = 1;
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub(crate) struct Record {
     version: u32,
+    /// The attachment that it was written for. The first release wrote none.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub uid: Option<Name>,
     pub handle: Name,
-    /// Every ID that may hold the disk, oldest first.
+    /// Every ID that may hold the disk. The latest Publish went to the last.
     #[serde(rename = "nodeIDs")]
     pub node_ids: Vec<Name>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
@@ -30,17 +33,51 @@ pub(crate) enum RecordError {
     Damaged,
 }
 
+/// The two annotations that an attacher writes, as text.
+#[derive(Clone, Default, PartialEq)]
+pub(crate) struct Annotations {
+    pub node_id: Option<String>,
+    pub record: Option<String>,
+}
+
+impl Annotations {
+    /// The node ID and the record, unless they were copied from another object, as a restored
+    /// backup's are. A copy that has the finalizer and names no `uid` cannot be recognised.
+    pub fn own(
+        &self,
+        uid: &str,
+        has_finalizer: bool,
+    ) -> (Option<&str>, Result<Option<Record>, RecordError>) {
+        let record = self.record.as_deref().map(Record::parse).transpose();
+        let owner = record
+            .iter()
+            .flatten()
+            .find_map(|record| record.uid.as_deref());
+        if owner.map_or(has_finalizer, |owner| owner == uid) {
+            (self.node_id.as_deref().filter(|id| !id.is_empty()), record)
+        } else {
+            (None, record.map(|_| None))
+        }
+    }
+}
+
 impl Record {
-    pub fn new(handle: Name, node_ids: Vec<Name>, secret: Option<Arc<SecretRef>>) -> Self {
+    pub fn new(
+        uid: Name,
+        handle: Name,
+        node_ids: Vec<Name>,
+        secret: Option<Arc<SecretRef>>,
+    ) -> Self {
         Self {
             version: VERSION,
+            uid: Some(uid),
             handle,
             node_ids,
             secret,
         }
     }
 
-    pub fn parse(text: &str) -> Result<Self, RecordError> {
+    fn parse(text: &str) -> Result<Self, RecordError> {
         #[derive(Deserialize)]
         struct Versioned {
             version: u32,
@@ -76,13 +113,31 @@ mod tests {
             namespace: "ns".into(),
             name: "key".into(),
         };
-        let record = Record::new(
-            "vol-1".into(),
-            vec!["i-1".into(), "i-2".into()],
-            Some(secret.into()),
-        );
+        let ids = vec!["i-1".into(), "i-2".into()];
+        let mut record = Record::new("u".into(), "vol-1".into(), ids, Some(secret.into()));
+        assert_eq!(record.encode(), stored.replace(":1,", r#":1,"uid":"u","#));
+        record.uid = None;
         assert_eq!(Record::parse(stored).unwrap(), record);
         assert_eq!(record.encode(), stored);
+    }
+
+    #[test]
+    fn what_was_copied_from_another_object_is_not_ours() {
+        let record = |uid| Some(format!(r#"{{"version":1,{uid}"handle":"v","nodeIDs":[]}}"#));
+        for (record, has_finalizer, is_ours) in [
+            (record(r#""uid":"mine","#), false, true),
+            (record(r#""uid":"other","#), true, false),
+            (record(""), true, true),
+            (record(""), false, false),
+            (None, true, true),
+            (None, false, false),
+        ] {
+            let (has_record, node_id) = (record.is_some(), Some("i-1".into()));
+            let annotations = Annotations { node_id, record };
+            let (node_id, record) = annotations.own("mine", has_finalizer);
+            assert_eq!(node_id.is_some(), is_ours, "{:?}", annotations.record);
+            assert_eq!(record.unwrap().is_some(), is_ours && has_record);
+        }
     }
 
     #[test]

@@ -8,6 +8,7 @@ use serde_json::{Value, json};
 use super::{
     api::Request,
     names::{ATTACHMENTS, NODE_ID_ANNOTATION, VOLUMES, escape},
+    objects::{Attachment, PersistentVolume},
     record::{self, Record},
 };
 use crate::Direction;
@@ -21,23 +22,27 @@ pub(crate) const MAX_PUBLISH_CONTEXT: usize = 256 << 10;
 pub(crate) struct Target<'a> {
     path: String,
     uid: &'a str,
-    version: u64,
+    mount_options: &'a [Box<str>],
+}
+
+pub(crate) fn get_volume(name: &str) -> Request {
+    Request::get(format!("{VOLUMES}/{}", escape(name)))
 }
 
 impl<'a> Target<'a> {
-    pub fn attachment(name: &str, uid: &'a str, version: u64) -> Self {
+    pub fn attachment(name: &str, attachment: &'a Attachment) -> Self {
         Self {
             path: format!("{ATTACHMENTS}/{}", escape(name)),
-            uid,
-            version,
+            uid: &attachment.uid,
+            mount_options: attachment.mount_options(),
         }
     }
 
-    pub fn volume(name: &str, uid: &'a str) -> Self {
+    pub fn volume(name: &str, uid: &'a str, volume: &'a PersistentVolume) -> Self {
         Self {
             path: format!("{VOLUMES}/{}", escape(name)),
             uid,
-            version: 0,
+            mount_options: volume.mount_options(),
         }
     }
 
@@ -54,14 +59,27 @@ impl<'a> Target<'a> {
     }
 
     /// Adds the finalizer together with all that a detach needs.
-    pub fn claim(self, finalizer: &str, node_id: &str, record: &Record) -> Request {
-        let annotations =
-            json!({ NODE_ID_ANNOTATION: node_id, record::ANNOTATION: record.encode() });
-        self.patch_record(json!({ "finalizers": [finalizer], "annotations": annotations }))
+    pub fn claim(
+        self,
+        old: &Attachment,
+        finalizer: &str,
+        node_id: &str,
+        record: &Record,
+    ) -> Request {
+        let mut operations = vec![test("/metadata/deletionTimestamp", Value::Null)];
+        if !old.has_any_finalizer {
+            operations.push(test("/metadata/finalizers", Value::Null));
+            operations.push(add("/metadata/finalizers", json!([finalizer])));
+        } else if !old.has_finalizer {
+            operations.push(add("/metadata/finalizers/-", finalizer.into()));
+        }
+        operations.extend(annotate(old, Some(node_id), record));
+        self.json_patch("", operations)
     }
 
-    pub fn record(self, record: &Record) -> Request {
-        self.patch_record(json!({ "annotations": { record::ANNOTATION: record.encode() } }))
+    /// A node ID that was copied from another object goes, or the new record would vouch for it.
+    pub fn record(self, old: &Attachment, record: &Record) -> Request {
+        self.json_patch("", annotate(old, old.node_id.as_deref(), record))
     }
 
     /// Refused once the object is terminating, so that a write that lands late cannot follow a detach.
@@ -96,24 +114,47 @@ impl<'a> Target<'a> {
         self.patch_status([test("/status/attached", attached.into()), add(field, error)])
     }
 
-    /// The version is a guard too: a record built on an old one could drop a node ID.
-    fn patch_record(self, mut metadata: Value) -> Request {
-        metadata["resourceVersion"] = self.version.to_string().into();
-        self.patch_metadata(metadata)
-    }
-
     fn patch_metadata(self, mut metadata: Value) -> Request {
         metadata["uid"] = self.uid.into();
         Request::strategic_patch(self.path, &json!({ "metadata": metadata }))
+            .hiding(self.mount_options)
     }
 
     /// JSON Patch replaces a value whole, where a merge would keep an old key or `errorCode`.
     fn patch_status(self, operations: impl IntoIterator<Item = Value>) -> Request {
+        self.json_patch("/status", operations)
+    }
+
+    fn json_patch(self, subresource: &str, operations: impl IntoIterator<Item = Value>) -> Request {
         let guarded = [test("/metadata/uid", self.uid.into())]
             .into_iter()
             .chain(operations);
-        Request::json_patch(self.path + "/status", &guarded.collect())
+        Request::json_patch(self.path + subresource, &guarded.collect()).hiding(self.mount_options)
     }
+}
+
+/// Replaces our two annotations. Their old text is tested, since a record built on an old one could
+/// drop a node ID. Nothing else is, so that the writes of others cannot get in the way.
+fn annotate(old: &Attachment, node_id: Option<&str>, record: &Record) -> Vec<Value> {
+    const MAP: &str = "/metadata/annotations";
+    let mut operations = Vec::new();
+    if !old.has_any_annotation {
+        operations.extend([test(MAP, Value::Null), add(MAP, json!({}))]);
+    }
+    let (old, record) = (old.annotations(), record.encode());
+    for (key, old, new) in [
+        (NODE_ID_ANNOTATION, old.node_id, node_id),
+        (record::ANNOTATION, old.record, Some(&record)),
+    ] {
+        let path = format!("{MAP}/{}", key.replace('/', "~1"));
+        operations.push(test(&path, old.as_deref().into()));
+        match (old, new) {
+            (_, Some(text)) => operations.push(add(&path, text.into())),
+            (Some(_), None) => operations.push(json!({ "op": "remove", "path": path })),
+            (None, None) => {}
+        }
+    }
+    operations
 }
 
 fn test(path: &str, value: Value) -> Value {

@@ -12,47 +12,52 @@ use tokio::time::{Instant, sleep};
 use tracing::{debug, info, warn};
 
 use super::{
-    api::{self, Api, ApiError, Body, ErrorKind, Page, Request, Status},
+    api::{self, Api, ApiError, ErrorKind, Page, Request, Status, Stream},
     page::Splitter,
     wire::Object,
 };
 use crate::backoff::Backoff;
 
-/// The server ends each watch after this long, so a longer silence means a dead connection.
-const LENGTH: Duration = Duration::from_secs(60);
-const SILENCE: Duration = Duration::from_secs(70);
+/// A watch that ends sooner than this is started again only after a pause.
+const SHORT_WATCH: Duration = Duration::from_secs(1);
 /// Pages are parsed as they arrive, so their size costs us no memory.
 const PAGE_SIZE: usize = 2500;
 const LOG_EVERY: Duration = Duration::from_secs(30);
 
 pub(crate) enum Change<T> {
+    /// The server cannot be reached. It may come back from a backup, which no watch would show, so
+    /// a new list follows after this pause.
+    Away(Duration),
     /// A consistent list is about to be asked for.
     ListStarts,
     Listed(Vec<T>),
     /// What the list left out is gone, as of this `resourceVersion`.
-    ListEnds(u64),
+    ListEnds(String),
     Applied(T),
     Deleted(T),
 }
 
 pub(crate) type Changes<T> = BoxStream<'static, Change<T>>;
 
-/// `collection` may carry a query. Dropping the stream ends the watch.
-pub(crate) fn follow<T: Object>(api: Api, collection: String) -> Changes<T> {
+/// Starts after `pause`. `collection` may carry a query. Dropping the stream ends the watch.
+pub(crate) fn follow<T: Object>(api: Api, collection: String, pause: Duration) -> Changes<T> {
     let follower = Follower {
         api,
         collection,
         phase: Phase::Start,
         version: String::new(),
         backoff: Backoff::api(),
+        pause,
         complained: None,
     };
     Box::pin(stream::unfold(Box::new(follower), |mut follower| async {
         loop {
-            match follower.step().await {
-                Ok(Some(change)) => return Some((change, follower)),
-                Ok(None) => {}
-                Err(error) => follower.recover(&error).await,
+            if !follower.pause.is_zero() {
+                sleep(std::mem::take(&mut follower.pause)).await;
+            }
+            let step = follower.step().await;
+            if let Some(change) = step.unwrap_or_else(|error| follower.recover(&error)) {
+                return Some((change, follower));
             }
         }
     }))
@@ -64,6 +69,8 @@ struct Follower {
     phase: Phase,
     version: String,
     backoff: Backoff,
+    /// Before the next step.
+    pause: Duration,
     complained: Option<Instant>,
 }
 
@@ -111,10 +118,8 @@ impl Follower {
                 page: page @ None,
             } => {
                 let request = Request::page(&self.collection, PAGE_SIZE, token);
-                let body = self.api.stream(&request).await?;
                 *page = Some(PageReader {
-                    request,
-                    body,
+                    stream: self.api.stream(request).await?,
                     splitter: Splitter::default(),
                 });
                 Ok(None)
@@ -126,7 +131,7 @@ impl Follower {
                     return Ok(Some(Change::Listed(items)));
                 }
                 let Page::<T> { metadata, .. } =
-                    api::parse(&page.request, &page.splitter.envelope)?;
+                    api::parse(&page.stream.request, &page.splitter.envelope)?;
                 self.version = metadata.resource_version;
                 self.phase = match metadata.token {
                     token if token.is_empty() => Phase::Listed,
@@ -136,16 +141,13 @@ impl Follower {
             }
             Phase::Listed => {
                 self.phase = Phase::Connecting;
-                Ok(Some(Change::ListEnds(
-                    self.version.parse().unwrap_or_default(),
-                )))
+                Ok(Some(Change::ListEnds(self.version.clone())))
             }
             Phase::Connecting => {
-                let request = Request::watch(&self.collection, &self.version, LENGTH);
-                let body = self.api.stream(&request).await?;
+                let request = Request::watch(&self.collection, &self.version);
                 self.phase = Phase::Watching(Lines {
-                    request,
-                    body,
+                    stream: self.api.stream(request).await?,
+                    started: Instant::now(),
                     buffer: Vec::new(),
                     read: 0,
                 });
@@ -155,13 +157,18 @@ impl Follower {
                 Ok(None)
             }
             Phase::Watching(lines) => {
-                let Some(Event { kind, object }) = lines.next_event::<T>().await? else {
-                    // Paced, in case the server ends every watch at once.
+                let event = lines.next_event::<T>().await;
+                let lasted = lines.started.elapsed() >= SHORT_WATCH;
+                if lasted || matches!(event, Ok(Some(_))) {
+                    self.backoff.reset();
+                }
+                let Some(Event { kind, object }) = event? else {
                     self.phase = Phase::Connecting;
-                    sleep(self.backoff.next_delay()).await;
+                    if !lasted {
+                        self.pause = self.backoff.next_delay();
+                    }
                     return Ok(None);
                 };
-                self.backoff.reset();
                 self.version.clone_from(&object.meta().resource_version);
                 Ok(match kind {
                     EventKind::Added | EventKind::Modified => Some(Change::Applied(object)),
@@ -172,7 +179,7 @@ impl Follower {
         }
     }
 
-    async fn recover(&mut self, error: &ApiError) {
+    fn recover<T>(&mut self, error: &ApiError) -> Option<Change<T>> {
         if error.kind == ErrorKind::Expired {
             debug!(
                 collection = self.collection,
@@ -182,8 +189,13 @@ impl Follower {
             self.complained = Some(Instant::now());
             warn!(err = %error, "Cannot follow the API server; trying again");
         }
+        // A watch may break at any time. Whether the server is there shows when the next one starts.
+        let is_away = match error.kind {
+            ErrorKind::Unavailable => !matches!(self.phase, Phase::Watching(_)),
+            kind => kind == ErrorKind::Silent,
+        };
         match &mut self.phase {
-            _ if matches!(error.kind, ErrorKind::Expired | ErrorKind::Refused) => {
+            _ if is_away || matches!(error.kind, ErrorKind::Expired | ErrorKind::Refused) => {
                 self.phase = Phase::Start
             }
             // A first page that is asked for again is of a later moment than the part that came.
@@ -192,37 +204,26 @@ impl Follower {
             Phase::Watching(_) => self.phase = Phase::Connecting,
             Phase::Start | Phase::Listed | Phase::Connecting => {}
         }
-        sleep(
-            self.backoff
-                .next_delay()
-                .max(error.retry_after().unwrap_or_default()),
-        )
-        .await;
+        let asked = error.retry_after.unwrap_or_default();
+        self.pause = self.backoff.next_delay().max(asked);
+        is_away.then_some(Change::Away(self.pause))
     }
 }
 
 struct PageReader {
-    request: Request,
-    body: Body,
+    stream: Stream,
     splitter: Splitter,
 }
 
 impl PageReader {
     /// The items that the next chunk completes, or `None` at the page's end.
     async fn next_items<T: Object>(&mut self) -> Result<Option<Vec<T>>, ApiError> {
-        let Some(chunk) = api::next_chunk(
-            &self.request,
-            &mut self.body,
-            self.splitter.held(),
-            api::TIMEOUT,
-        )
-        .await?
-        else {
+        let Some(chunk) = self.stream.next_chunk(self.splitter.held()).await? else {
             return Ok(None);
         };
         let mut items = Vec::new();
         self.splitter.feed(&chunk, |item| {
-            api::parse(&self.request, item).map(|item| items.push(item))
+            api::parse(&self.stream.request, item).map(|item| items.push(item))
         })?;
         Ok(Some(items))
     }
@@ -230,8 +231,8 @@ impl PageReader {
 
 /// A watch's body, which has one event on each line.
 struct Lines {
-    request: Request,
-    body: Body,
+    stream: Stream,
+    started: Instant,
     buffer: Vec<u8>,
     read: usize,
 }
@@ -243,11 +244,11 @@ impl Lines {
             if let Some(offset) = memchr::memchr(b'\n', &self.buffer[searched..]) {
                 let line = self.read..searched + offset;
                 self.read = line.end + 1;
-                return decode(&self.request, &self.buffer[line]).map(Some);
+                return decode(&self.stream.request, &self.buffer[line]).map(Some);
             }
             self.buffer.drain(..std::mem::take(&mut self.read));
             searched = self.buffer.len();
-            match api::next_chunk(&self.request, &mut self.body, searched, SILENCE).await? {
+            match self.stream.next_chunk(searched).await? {
                 Some(chunk) => self.buffer.extend_from_slice(&chunk),
                 None => return Ok(None),
             }

@@ -113,11 +113,19 @@ pub(crate) struct NodeDriver {
     pub node_id: String,
 }
 
-/// An object of any kind, for when only its change matters.
+/// As much of a Lease as tells its holder to look at it.
 #[derive(Default, Deserialize)]
 #[serde(default)]
-pub(crate) struct Any {
+pub(crate) struct Lease {
     pub metadata: Meta,
+    #[serde(deserialize_with = "or_default")]
+    pub spec: LeaseHolder,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub(crate) struct LeaseHolder {
+    pub holder_identity: Option<String>,
 }
 
 macro_rules! objects {
@@ -130,4 +138,4 @@ macro_rules! objects {
     )*};
 }
 
-objects!(VolumeAttachment, PersistentVolume, CsiNode, Any);
+objects!(VolumeAttachment, PersistentVolume, CsiNode, Lease);

@@ -7,13 +7,16 @@ use tracing::{debug, trace};
 use super::{
     Controller, Job, TIDY_EVERY,
     outcomes::{Done, Reply, Sender},
-    plan::{Action, class},
+    plan::Action,
     work::State,
 };
 use crate::{
     Name,
-    cluster::secret,
-    driver::Call,
+    cluster::{
+        requests::Target,
+        secret::{self, Secrets},
+    },
+    driver::{Call, Verb},
     handler::Errand,
     queue::{CallId, Class, Verdict},
 };
@@ -95,23 +98,39 @@ impl Controller {
     }
 
     fn start_call(&mut self, name: &Name, id: CallId, call: Call) {
-        let (Some(driver), Some(sender), Some(work)) = (
+        // The handler names a call only with its Secret in hand. If that ever slips, nothing is sent.
+        let read = self
+            .work
+            .get_mut(name)
+            .and_then(|work| work.progress.secret.take());
+        let secrets = match (&call.secret, read) {
+            (None, _) => Some(Secrets::default()),
+            (Some(wanted), Some((read, secrets))) if *wanted == read => Some(secrets),
+            (Some(_), _) => None,
+        };
+        let sender = secrets
+            .as_ref()
+            .and(self.driver.as_ref())
+            .is_some()
+            .then(|| self.mark_running(name, true));
+        let (Some(driver), Some(secrets), Some(Some(sender)), Some(work)) = (
             self.driver.clone(),
-            self.mark_running(name, true),
+            secrets,
+            sender,
             self.work.get_mut(name),
         ) else {
             self.calls.finish(id, Verdict::Other, self.now);
-            return;
+            return self.advance(name);
         };
         (work.woken, work.room_made) = (false, false);
-        // The PV may have been replaced since the Secret was read.
-        let secrets = work
-            .progress
-            .secret
-            .take()
-            .filter(|(read, _)| call.secret.as_ref() == Some(read))
-            .map(|(_, secrets)| secrets)
-            .unwrap_or_default();
+        if work.is_retrying() {
+            self.requests.recovered();
+        }
+        work.api_failures = 0;
+        if matches!(call.verb, Verb::Publish(..)) {
+            self.cache
+                .remember(name, &sender.uid, |memory| memory.publishes.started());
+        }
         let (direction, config) = (work.lane.direction.label(), self.config.clone());
         debug!(
             attachment = &**name,
@@ -133,9 +152,11 @@ impl Controller {
     }
 
     fn start_errand(&mut self, name: &Name, errand: Errand) -> Option<()> {
-        let (target, attachment) = (
-            self.cache.attachment_target(name)?,
-            self.cache.attachments().get(name)?,
+        let ticket = self.cache.ask_about_attachment(name);
+        let attachment = self.cache.attachments().get(name)?;
+        let (target, untouched) = (
+            Target::attachment(name, attachment),
+            attachment.is_untouched(),
         );
         let work = self.work.get_mut(name)?;
         let (api, finalizer) = (self.api.clone(), self.cache.finalizer());
@@ -156,16 +177,9 @@ impl Controller {
             }
             Errand::Claim {
                 node_id, record, ..
-            } => send(target.claim(finalizer, node_id, record)),
-            Errand::Record(record) => send(target.record(record)),
-            Errand::MarkAttached => send(
-                target.mark_attached(
-                    work.progress
-                        .published
-                        .as_ref()
-                        .unwrap_or(&Default::default()),
-                ),
-            ),
+            } => send(target.claim(attachment, finalizer, node_id, record)),
+            Errand::Record(record) => send(target.record(attachment, record)),
+            Errand::MarkAttached(context) => send(target.mark_attached(context)),
             Errand::Release => {
                 (work.progress.released, work.farewell) = (true, attachment.handle.clone());
                 send(target.remove_finalizer(finalizer))
@@ -176,17 +190,22 @@ impl Controller {
                 send(target.report(work.lane.direction, attachment.attached, message, *code))
             }
         };
+        let slot = self.requests.start(work.class(&errand), self.now);
         if let Errand::Claim { node_id, .. } = &errand {
-            self.cache.note_claim(name, node_id);
+            self.cache.remember(name, &work.uid, |memory| {
+                memory.claiming = Some(node_id.clone())
+            });
         }
-        trace!(attachment = &**name, ?errand, "Sending");
+        trace!(attachment = &**name, errand = errand.name(), "Sending");
         let sender = self.mark_running(name, false)?;
-        self.requests.start(class(&errand), self.now);
         self.tasks.push(
             exchange
-                .map(|outcome| Done::Errand {
+                .map(move |outcome| Done::Errand {
                     sender,
                     errand,
+                    slot,
+                    ticket,
+                    untouched,
                     outcome,
                 })
                 .boxed(),
@@ -200,9 +219,9 @@ impl Controller {
         }
         if let Some(request) = self.events.next_request(self.now) {
             let api = self.api.clone();
-            self.requests.start(Class::Chore, self.now);
+            let slot = self.requests.start(Class::Chore, self.now);
             self.tasks.push(
-                async move { Done::Event(api.send::<IgnoredAny>(&request).await.map(drop)) }
+                async move { Done::Event(slot, api.send::<IgnoredAny>(&request).await.map(drop)) }
                     .boxed(),
             );
         }

@@ -16,6 +16,7 @@ use crate::{
         objects::Claim,
         requests::MAX_MESSAGE,
     },
+    driver::CallError,
     handler::{Errand, Wait},
     text,
 };
@@ -31,6 +32,14 @@ pub(super) struct Failure {
 }
 
 impl Failure {
+    pub fn refusal(error: &CallError, cause: Cause) -> Self {
+        Self {
+            message: error.to_string(),
+            code: Some(error.code.into()),
+            cause,
+        }
+    }
+
     pub fn ours(message: String) -> Self {
         Self {
             message,
@@ -92,7 +101,7 @@ impl Controller {
     }
 
     /// For trouble that usually passes by itself, and is told of only if it lasts.
-    pub(super) fn hold_off(&mut self, name: &Name, wait: Wait) {
+    pub(super) fn hold_off(&mut self, name: &Name, wait: Wait, at_least: Duration) {
         let Some(work) = self.work.get_mut(name) else {
             return;
         };
@@ -103,7 +112,7 @@ impl Controller {
             work.backoff.next_delay()
         };
         work.retry = Some(Retry {
-            at: self.now + delay,
+            at: self.now + delay.max(at_least),
             cause,
         });
         work.stall_on(wait, self.now);
@@ -111,8 +120,12 @@ impl Controller {
     }
 
     pub(super) fn api_failed(&mut self, name: &Name, error: &ApiError) {
+        if let Some(work) = self.work.get_mut(name) {
+            work.api_failures += 1;
+        }
         if error.is_passing() {
-            self.hold_off(name, Wait::Api(error.to_string()));
+            let asked = error.retry_after.unwrap_or_default();
+            self.hold_off(name, Wait::Api(error.to_string()), asked);
         } else {
             self.fail(name, Failure::ours(error.to_string()));
         }
@@ -124,6 +137,13 @@ impl Controller {
         let Some(work) = self.work.get_mut(name) else {
             return;
         };
+        // On an attached disk an `attachError` says that it was lost, which only a listing can show.
+        let attachment = self.cache.attachments().get(name);
+        if attachment.is_some_and(|it| it.attached && !it.terminating)
+            && work.progress.repair.is_none()
+        {
+            return;
+        }
         let report = Errand::Report {
             message: text::cut(message, MAX_MESSAGE),
             code,

@@ -18,7 +18,13 @@ mod role;
 mod volumes;
 mod work;
 
-use std::{collections::BTreeMap, future::pending, pin::pin, sync::Arc, time::Duration};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    future::pending,
+    pin::pin,
+    sync::Arc,
+    time::Duration,
+};
 
 use futures::{Stream, StreamExt, future::BoxFuture, stream::FuturesUnordered};
 pub(crate) use role::Parting;
@@ -54,6 +60,8 @@ enum Job {
 }
 
 const TIDY_EVERY: Duration = Duration::from_secs(120);
+/// The loop wakes each second. After a longer gap than this, the API server may have been away unseen.
+const FROZEN: Duration = Duration::from_secs(4);
 
 pub(crate) struct Controller {
     config: Arc<Config>,
@@ -69,6 +77,8 @@ pub(crate) struct Controller {
     /// Only attachments with something left to do.
     work: BTreeMap<Name, Box<Work>>,
     work_by_node: Index,
+    /// By a peer's node: those to look at again when that node or an attachment on it changes.
+    waiters: BTreeMap<Name, BTreeSet<Name>>,
     volume_work: BTreeMap<Name, VolumeWork>,
     requests: Requests<Job>,
     calls: Calls<Name>,
@@ -79,6 +89,7 @@ pub(crate) struct Controller {
     reporter: Reporter,
     /// The time of the event being handled.
     now: Instant,
+    was_frozen: bool,
 }
 
 impl Controller {
@@ -92,14 +103,15 @@ impl Controller {
     ) -> Self {
         let now = Instant::now();
         let mut controller = Self {
-            api: api.fenced(fence),
+            api: api.fenced(fence.clone()),
             driver: None,
             handler: handler::for_driver(driver.capabilities),
-            role: Role::new(seat),
+            role: Role::new(seat, fence),
             watches: Watches::new(api),
             cache: Cache::new(driver.name.clone()),
             work: BTreeMap::new(),
             work_by_node: Index::default(),
+            waiters: BTreeMap::new(),
             volume_work: BTreeMap::new(),
             requests: Requests::new(config.api_rate, now),
             calls: Calls::new(config.call_cap, config.timeout),
@@ -111,6 +123,7 @@ impl Controller {
             config,
             telemetry,
             now,
+            was_frozen: false,
         };
         controller.driver_changed(Some(driver));
         controller
@@ -150,14 +163,15 @@ impl Controller {
     }
 
     fn woke(&mut self) -> &mut Self {
-        self.now = Instant::now();
+        let last = std::mem::replace(&mut self.now, Instant::now());
+        self.was_frozen |= self.now > last + FROZEN && self.cache.attachments().is_listed();
         self
     }
 
     fn wake_at(&self) -> Instant {
         let work = [
             self.timers.wake_at(),
-            self.requests.wake_at(),
+            self.requests.wake_at(self.now),
             self.calls.wake_at(),
         ];
         let work = work

@@ -8,7 +8,6 @@ use tracing::{debug, info};
 use super::{
     Controller,
     failures::Failure,
-    plan::class,
     volumes::VolumeDone,
     work::{Cause, State, Work},
 };
@@ -16,23 +15,27 @@ use crate::{
     Direction, Name,
     cluster::{
         api::{ApiError, ErrorKind},
+        cache::Found,
         events::Reason,
         requests::MAX_PUBLISH_CONTEXT,
         secret::Secrets,
+        store::Ticket,
         wire,
     },
     driver::{Call, CallError, PublishContext, Verb},
-    handler::{Errand, Wait},
-    queue::{CallId, Class, Lane, Verdict},
+    handler::{Errand, Published, Wait},
+    queue::{CallId, Lane, Slot, Verdict},
     volume::SecretRef,
 };
 
 const REPORT_AGAIN_AFTER: Duration = Duration::from_secs(2);
+/// A refusal lasts until someone mends a role or a policy.
+const REFUSED_REPORT_AGAIN_AFTER: Duration = Duration::from_secs(15);
 
 /// The work that started a step. The object may be gone, or another one, when the step ends.
 pub(super) struct Sender {
     pub name: Name,
-    pub uid: Box<str>,
+    pub uid: Name,
     pub lane: Lane,
 }
 
@@ -40,6 +43,10 @@ pub(super) enum Done {
     Errand {
         sender: Sender,
         errand: Errand,
+        slot: Slot,
+        ticket: Ticket,
+        /// No attacher had touched the attachment before.
+        untouched: bool,
         outcome: Result<Reply, ApiError>,
     },
     Call {
@@ -49,7 +56,7 @@ pub(super) enum Done {
         outcome: Result<PublishContext, CallError>,
     },
     Volume(VolumeDone),
-    Event(Result<(), ApiError>),
+    Event(Slot, Result<(), ApiError>),
 }
 
 pub(super) enum Reply {
@@ -63,13 +70,36 @@ impl Controller {
             Done::Errand {
                 sender,
                 errand,
+                slot,
+                ticket,
+                untouched,
                 outcome,
             } => {
-                self.request_ended(class(&errand), outcome.as_ref().err());
+                self.request_ended(slot, outcome.as_ref().err());
+                let is_secret = matches!(errand, Errand::ReadSecret(_));
+                let (found, outcome) = match outcome {
+                    Ok(Reply::Attachment(object)) => (Found::Object(object), Ok(None)),
+                    Ok(Reply::Secret(wanted, secrets)) => {
+                        (Found::NoAnswer, Ok(Some((wanted, secrets))))
+                    }
+                    Err(error) if error.kind == ErrorKind::NotFound && !is_secret => {
+                        (Found::Gone, Err(error))
+                    }
+                    Err(error) => (Found::NoAnswer, Err(error)),
+                };
+                let Sender { name, uid, .. } = &sender;
+                let is_current = self.cache.attachment_replied(name, uid, ticket, found);
+                if untouched && outcome.is_ok() && matches!(errand, Errand::Claim { .. }) {
+                    self.cache
+                        .remember(name, uid, |memory| memory.publishes.first_finalizer_added());
+                }
                 match outcome {
-                    Ok(reply) => self.errand_succeeded(&sender, errand, reply),
+                    Ok(secret) => self.errand_succeeded(&sender, errand, secret),
                     Err(error) => self.errand_failed(&sender, &errand, &error),
                 };
+                if let Some(work) = self.work.get_mut(name).filter(|work| work.uid == *uid) {
+                    work.stale |= !is_current && !is_secret;
+                }
                 sender
             }
             Done::Call {
@@ -78,13 +108,13 @@ impl Controller {
                 call,
                 outcome,
             } => {
-                self.call_ended(&sender, id, &call, outcome);
+                self.call_ended(&sender, id, call, outcome);
                 sender
             }
             Done::Volume(done) => return self.volume_request_ended(done),
-            Done::Event(outcome) => {
+            Done::Event(slot, outcome) => {
                 // Events may have a rate limit of their own, which must not slow the work.
-                self.request_ended(Class::Chore, None);
+                self.request_ended(slot, None);
                 self.events.written(outcome, self.now);
                 return self.schedule_events();
             }
@@ -93,9 +123,9 @@ impl Controller {
         self.advance(&sender.name);
     }
 
-    pub(super) fn request_ended(&mut self, class: Class, error: Option<&ApiError>) {
-        self.requests
-            .finish(class, error.and_then(ApiError::retry_after), self.now);
+    pub(super) fn request_ended(&mut self, slot: Slot, error: Option<&ApiError>) {
+        let throttled = error.is_some_and(|error| error.kind == ErrorKind::Throttled);
+        self.requests.finish(slot, throttled);
     }
 
     /// The sender's work, if it still stands, with its step ended.
@@ -116,28 +146,29 @@ impl Controller {
         Some(work)
     }
 
-    fn errand_succeeded(&mut self, sender: &Sender, errand: Errand, reply: Reply) -> Option<()> {
-        let secret = match reply {
-            Reply::Attachment(object) => {
-                self.cache.attachment_replied(*object);
-                None
-            }
-            Reply::Secret(wanted, secrets) => Some((wanted, secrets)),
-        };
+    fn errand_succeeded(
+        &mut self,
+        sender: &Sender,
+        errand: Errand,
+        secret: Option<(Arc<SecretRef>, Secrets)>,
+    ) -> Option<()> {
         let now = self.now;
         let work = self.resume(sender)?;
         match errand {
             Errand::Refresh => work.stale = false,
             Errand::Report { .. } => (work.report, work.reported) = (None, Some((errand, now))),
+            Errand::ReadSecret(_) => work.progress.secret = secret,
             _ => {
-                work.rejections = 0;
+                let recovered = work.is_retrying();
+                (work.rejections, work.api_failures) = (0, 0);
                 work.api_backoff.reset();
-                work.stall
-                    .take_if(|stall| Cause::of(&stall.wait) == Cause::Api);
-                work.progress.secret = secret.or(work.progress.secret.take());
-                if errand == Errand::MarkAttached {
+                work.end_stall(|wait| Cause::of(wait) == Cause::Api);
+                if matches!(errand, Errand::MarkAttached(_)) {
                     work.progress.published = None;
                     self.attached(&sender.name);
+                }
+                if recovered {
+                    self.requests.recovered();
                 }
             }
         }
@@ -149,7 +180,6 @@ impl Controller {
         debug!(attachment = &**name, err = %error, "A request failed");
         let about_attachment = !matches!(errand, Errand::ReadSecret(_));
         if about_attachment && error.kind == ErrorKind::NotFound {
-            self.cache.bury_attachment(name, &sender.uid);
             return self.resume(sender).map(drop);
         }
         let work = self.resume(sender)?;
@@ -158,12 +188,17 @@ impl Controller {
         work.stale |= changed_under_us;
         if matches!(errand, Errand::Report { .. }) {
             // The error is tried again, but never holds up the work that may end it.
-            work.report = work
-                .report
-                .take()
-                .filter(|_| error.is_passing())
-                .map(|(report, _)| (report, now + REPORT_AGAIN_AFTER));
-            if error.kind == ErrorKind::Forbidden {
+            let pause = if error.is_passing() {
+                REPORT_AGAIN_AFTER
+            } else {
+                REFUSED_REPORT_AGAIN_AFTER
+            };
+            let pause = pause.max(error.retry_after.unwrap_or_default());
+            work.report = work.report.take().map(|(report, _)| (report, now + pause));
+            work.api_failures += 1;
+            if error.kind == ErrorKind::Forbidden
+                && !std::mem::replace(&mut work.report_refused, true)
+            {
                 tracing::warn!(attachment = &**name, err = %error, "Cannot write the error to the status");
             }
             return Some(());
@@ -171,6 +206,10 @@ impl Controller {
         work.rejections += u32::from(changed_under_us);
         // A fresh read settles most rejections, at no cost to the backoff.
         if !changed_under_us || work.rejections > 2 {
+            if matches!(errand, Errand::Record(_)) && work.lane.direction == Direction::Detach {
+                work.progress.record_refused = true;
+                return Some(());
+            }
             self.api_failed(name, error);
         }
         Some(())
@@ -184,7 +223,7 @@ impl Controller {
             .and_then(|attachment| attachment.handle.clone())
             .unwrap_or_default();
         let work = self.work.get_mut(name)?;
-        if !std::mem::take(&mut work.progress.repair) {
+        if work.progress.repair.take().is_none() {
             return self.log_success(name, &handle);
         }
         info!(
@@ -218,7 +257,7 @@ impl Controller {
         &mut self,
         sender: &Sender,
         id: CallId,
-        call: &Call,
+        call: Call,
         outcome: Result<PublishContext, CallError>,
     ) -> Option<()> {
         let verdict = match &outcome {
@@ -238,18 +277,24 @@ impl Controller {
             Ok(_) => {}
             Err(error) => self.role.call_failed(error, self.now),
         }
+        if matches!(call.verb, Verb::Publish(..)) {
+            let refused = outcome.as_ref().is_err_and(CallError::is_unknown_target);
+            self.cache.remember(&sender.name, &sender.uid, |memory| {
+                memory.publishes.ended(refused)
+            });
+        }
         let work = self.resume(sender)?;
         if !outcome.as_ref().is_err_and(|error| error.unreached) {
-            work.stall = None;
+            work.end_stall(|_| true);
         }
         match outcome {
             Ok(context) => self.call_succeeded(&sender.name, call, context),
             Err(_) if our_overlap => Some(()),
-            Err(error) => self.call_failed(&sender.name, call, error),
+            Err(error) => self.call_failed(&sender.name, &call, error),
         }
     }
 
-    fn call_succeeded(&mut self, name: &Name, call: &Call, context: PublishContext) -> Option<()> {
+    fn call_succeeded(&mut self, name: &Name, call: Call, context: PublishContext) -> Option<()> {
         let work = self.work.get_mut(name)?;
         work.report = None;
         let size: usize = context
@@ -263,7 +308,7 @@ impl Controller {
                     .insert(call.node_id.clone(), Ok(())),
             ),
             Verb::Publish(..) if size <= MAX_PUBLISH_CONTEXT => {
-                work.progress.published = Some(context)
+                work.progress.published = Some(Published { call, context })
             }
             Verb::Publish(..) => {
                 let message = format!(
@@ -277,20 +322,12 @@ impl Controller {
 
     fn call_failed(&mut self, name: &Name, call: &Call, error: CallError) -> Option<()> {
         let work = self.work.get_mut(name)?;
-        let attachment = self.cache.attachments().get(name)?;
-        let current = self
-            .cache
-            .nodes()
-            .get(&attachment.node)
-            .or(attachment.node_id.as_ref());
-        let is_old_id = matches!(call.verb, Verb::Unpublish(_))
-            && current.is_some_and(|current| *current != call.node_id);
         let node_full =
             matches!(call.verb, Verb::Publish(..)) && error.code == Code::ResourceExhausted;
         if error.unreached {
-            self.hold_off(name, Wait::Driver(error.message));
-        } else if is_old_id && matches!(error.code, Code::NotFound | Code::InvalidArgument) {
-            // The handler weighs it once the current ID has answered.
+            self.hold_off(name, Wait::Driver(error.message), Duration::ZERO);
+        } else if matches!(call.verb, Verb::Unpublish(_)) && error.is_unknown_target() {
+            // The handler weighs it, once every ID has answered.
             work.progress
                 .unpublished
                 .insert(call.node_id.clone(), Err(error));
@@ -301,14 +338,7 @@ impl Controller {
             } else {
                 Cause::Retry
             };
-            self.fail(
-                name,
-                Failure {
-                    message: error.to_string(),
-                    code: Some(error.code.into()),
-                    cause,
-                },
-            );
+            self.fail(name, Failure::refusal(&error, cause));
         }
         Some(())
     }

@@ -13,7 +13,7 @@ use crate::{
     Name,
     cluster::events::Reason,
     driver::Call,
-    handler::{Errand, Need, Progress, Step, Wait},
+    handler::{Errand, Need, Peer, Progress, Step, Wait},
     queue::{CallSpec, Class},
 };
 
@@ -29,7 +29,7 @@ pub(super) enum Action {
 
 pub(super) fn class(errand: &Errand) -> Class {
     match errand {
-        Errand::MarkAttached
+        Errand::MarkAttached(_)
         | Errand::Release
         | Errand::MarkDetached
         | Errand::Report { .. }
@@ -80,14 +80,15 @@ impl Controller {
                 self.calls.push(name, spec);
             }
             Action::Send(errand) => {
-                let lane = work.lane.clone();
+                let (lane, class) = (work.lane.clone(), work.class(&errand));
                 self.calls.remove(name);
-                self.requests.push(&job, class(&errand), Some(lane.clone()));
+                self.requests.push(&job, class, Some(lane.clone()));
                 if let Errand::Claim {
                     hold: Some(volume), ..
                 } = &errand
+                    && class != Class::Retry
                 {
-                    self.need_volume(volume, Need::Hold, lane);
+                    self.need_volume(volume, Need::Hold, lane, false);
                 }
             }
         }
@@ -98,6 +99,10 @@ impl Controller {
         let step = self.ask_handler(name)?;
         let (now, stopping) = (self.now, self.role.is_stopping());
         let work = self.work.get_mut(name)?;
+        if !matches!(step, Step::Wait(_)) {
+            // Trouble with the driver or the API server is over only when they answer.
+            work.end_stall(|wait| !matches!(wait, Wait::Driver(_) | Wait::Api(_)));
+        }
         if let Some((report, _)) = work.report.as_ref().filter(|(_, at)| *at <= now) {
             return Some(Action::Send(report.clone()));
         }
@@ -109,7 +114,7 @@ impl Controller {
         let needs_driver = match step {
             Step::Call(_) | Step::Send(Errand::Claim { .. } | Errand::ReadSecret(_)) => true,
             // With no Publish behind it, this rests on capabilities that an upgrade may change.
-            Step::Send(Errand::MarkAttached) => work.progress.published.is_none(),
+            Step::Send(Errand::MarkAttached(_)) => work.progress.published.is_none(),
             _ => false,
         };
         let step = match step {
@@ -123,11 +128,6 @@ impl Controller {
             ))),
             step => step,
         };
-        if !matches!(step, Step::Wait(_)) {
-            // Trouble with the driver or the API server is over only when they answer.
-            work.stall
-                .take_if(|stall| !matches!(stall.wait, Wait::Driver(_) | Wait::Api(_)));
-        }
         match step {
             Step::Rest => None,
             Step::Send(errand) => Some(Action::Send(errand)),
@@ -144,12 +144,16 @@ impl Controller {
             }
             Step::Volume(volume, need) => {
                 work.state = State::AwaitsVolume;
-                let lane = work.lane.clone();
-                self.need_volume(&volume, need, lane);
+                let (lane, is_retry) = (work.lane.clone(), work.is_retrying());
+                self.need_volume(&volume, need, lane, is_retry);
                 None
             }
             Step::Fail(message) => {
                 self.fail(name, Failure::ours(message));
+                self.plan(name)
+            }
+            Step::Refused(error) => {
+                self.fail(name, Failure::refusal(&error, Cause::Retry));
                 self.plan(name)
             }
             Step::Wait(wait) => self.wait(name, wait),
@@ -183,14 +187,9 @@ impl Controller {
 
     pub(super) fn open_work(&mut self, name: &Name) -> Option<&mut Work> {
         if !self.work.contains_key(name) {
-            let (attachment, entry) = (
-                self.cache.attachments().get(name)?,
-                self.cache.attachments().entry(name)?,
-            );
-            self.work.insert(
-                name.clone(),
-                Box::new(Work::new(&entry.uid, attachment, &self.config, self.now)),
-            );
+            let attachment = self.cache.attachments().get(name)?;
+            let work = Work::new(attachment, &self.config, self.now);
+            self.work.insert(name.clone(), Box::new(work));
             self.work_by_node.insert(&attachment.node, name);
             self.telemetry.metrics.attachment_queue.adds.inc();
         }
@@ -222,17 +221,32 @@ impl Controller {
             .config
             .old_node_wait
             .filter(|_| Cause::of(&wait) == Cause::OldNode);
-        let since = work.stall_on(wait, self.now);
-        if patience.is_some_and(|patience| self.now >= since + patience) {
-            warn!(
-                attachment = &**name,
-                node = &*work.lane.node,
-                "The old node has not let go within --old-node-wait; the driver now decides"
-            );
-            work.progress.waited_out = true;
-            return self.plan(name);
+        let since = work.stall_on(wait.clone(), self.now);
+        if let Some(peer) = wait.peer() {
+            let waiters = self.waiters.entry(peer.node.clone()).or_default();
+            waiters.insert(name.clone());
         }
-        self.sleep(name)
+        match wait {
+            Wait::OldNode(peer) if patience.is_some_and(|time| self.now >= since + time) => {
+                self.outwait(name, &peer)
+            }
+            Wait::SameMachine(peer) => {
+                self.advance(&peer.name);
+                self.sleep(name)
+            }
+            _ => self.sleep(name),
+        }
+    }
+
+    fn outwait(&mut self, name: &Name, holder: &Peer) -> Option<Action> {
+        warn!(
+            attachment = &**name,
+            node = &*self.work.get(name)?.lane.node,
+            "The old node has not let go within --old-node-wait; the driver now decides"
+        );
+        self.cache
+            .remember(&holder.name, &holder.uid, |memory| memory.outwaited = true);
+        self.plan(name)
     }
 
     /// Sets the alarm. Gives the report of a wait that has just grown long.

@@ -10,6 +10,7 @@ use crate::{
     Name,
     cluster::lease::Seat,
     driver::{CallError, link::LinkError},
+    fence::Fence,
     queue::Class,
 };
 
@@ -26,9 +27,12 @@ pub(crate) struct Parting {
 
 pub(super) struct Role {
     seat: Option<Seat>,
+    fence: Fence,
     leading: bool,
-    /// Leading, with whole caches.
+    /// Leading within the renew deadline, with whole caches.
     working: bool,
+    /// The caches have been whole. A later list pauses the work, but that is not news to a probe.
+    was_listed: bool,
     driver_away_since: Option<Instant>,
     cut_off_at: Option<Instant>,
     stop: Option<Stop>,
@@ -40,11 +44,13 @@ struct Stop {
 }
 
 impl Role {
-    pub fn new(seat: Option<Seat>) -> Self {
+    pub fn new(seat: Option<Seat>, fence: Fence) -> Self {
         Self {
             leading: seat.is_none(),
             seat,
+            fence,
             working: false,
+            was_listed: false,
             driver_away_since: None,
             cut_off_at: None,
             stop: None,
@@ -101,20 +107,32 @@ impl Controller {
             (leading, handover) = (term.is_some(), term.and_then(|term| term.handover));
         }
         match (std::mem::replace(&mut self.role.leading, leading), leading) {
-            (false, true) if !self.cache.start_term(handover) => self.watches.relist_attachments(),
+            (false, true) if !self.cache.start_term(handover) => {
+                self.watches.relist_attachments(Duration::ZERO)
+            }
             (true, false) => self.step_down(),
             _ => {}
         }
         let volumes_listed = self.cache.volumes().is_listed() && self.cache.nodes().is_listed();
         let listed = self.cache.attachments().is_listed()
             && (volumes_listed || !self.handler.uses_volumes());
-        if !std::mem::replace(&mut self.role.working, leading && listed) && self.role.working {
-            info!("Working");
-            for job in [Job::Resync, Job::Listing, Job::Tidy] {
-                self.timers.set(&job, Some(self.now));
+        self.role.was_listed |= listed;
+        let working = leading && listed && self.role.fence.permits();
+        match (std::mem::replace(&mut self.role.working, working), working) {
+            (false, true) => {
+                info!("Working");
+                for job in [Job::Resync, Job::Listing, Job::Tidy] {
+                    self.timers.set(&job, Some(self.now));
+                }
             }
+            (true, false) => self.drift.cancel(),
+            _ => {}
         }
-        self.telemetry.metrics.leader.set(self.role.working.into());
+        let listed = self.role.was_listed;
+        self.telemetry
+            .metrics
+            .leader
+            .set((leading && listed).into());
         self.telemetry
             .metrics
             .driver_ready

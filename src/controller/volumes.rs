@@ -6,18 +6,23 @@ use futures::FutureExt;
 use tokio::time::Instant;
 use tracing::{info, trace, warn};
 
-use super::{Controller, Job, outcomes::Done, work::State};
+use super::{
+    Controller, Job,
+    outcomes::Done,
+    work::{FREE_RETRIES, State},
+};
 use crate::{
     Name,
     backoff::Backoff,
     cluster::{
         api::{ApiError, ErrorKind},
-        requests::Target,
+        cache::Found,
+        requests::{self, Target},
+        store::Ticket,
         wire,
     },
     handler::Need,
-    queue::{Class, Lane},
-    text,
+    queue::{Class, Lane, Slot},
 };
 
 pub(super) struct VolumeWork {
@@ -27,6 +32,9 @@ pub(super) struct VolumeWork {
     backoff: Backoff,
     api_backoff: Backoff,
     release_at: Instant,
+    failed_releases: u32,
+    /// The requests of the attachment that waits for it keep failing.
+    is_retry: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -36,28 +44,31 @@ enum Errand {
     Release,
 }
 
-impl Errand {
-    fn class(self) -> Class {
-        if self == Self::Release {
-            Class::Chore
-        } else {
-            Class::Claim
+impl VolumeWork {
+    fn class(&self, errand: Errand) -> Class {
+        match errand {
+            Errand::Release if self.failed_releases > FREE_RETRIES => Class::Retry,
+            Errand::Release => Class::Chore,
+            Errand::Fetch | Errand::Hold if self.is_retry => Class::Retry,
+            Errand::Fetch | Errand::Hold => Class::Claim,
         }
     }
 }
 
 pub(super) struct VolumeDone {
     name: Name,
-    uid: Box<str>,
+    uid: Option<Name>,
     errand: Errand,
+    slot: Slot,
+    ticket: Ticket,
     outcome: Result<Box<wire::PersistentVolume>, ApiError>,
 }
 
 impl Controller {
-    pub(super) fn need_volume(&mut self, name: &Name, need: Need, lane: Lane) {
+    pub(super) fn need_volume(&mut self, name: &Name, need: Need, lane: Lane, is_retry: bool) {
         let work = self.open_volume_work(name);
         if work.need.as_ref().is_none_or(|(known, _)| *known < need) {
-            work.need = Some((need, lane));
+            (work.need, work.is_retry) = (Some((need, lane)), is_retry);
         }
         self.advance_volume(name);
     }
@@ -86,7 +97,8 @@ impl Controller {
             };
         }
         let lane = work.need.as_ref().map(|(_, lane)| lane.clone());
-        self.requests.push(&job, errand.class(), lane);
+        let class = work.class(errand);
+        self.requests.push(&job, class, lane);
     }
 
     pub(super) fn retire_volume(&mut self, name: &Name) {
@@ -107,6 +119,8 @@ impl Controller {
                 backoff,
                 api_backoff: Backoff::api(),
                 release_at: self.now,
+                failed_releases: 0,
+                is_retry: false,
             }
         })
     }
@@ -134,22 +148,18 @@ impl Controller {
             self.retire_volume(name);
             return None;
         };
-        let uid = self
-            .cache
-            .volumes()
-            .entry(name)
-            .map(|entry| entry.uid.clone())
-            .unwrap_or_default();
-        let target = Target::volume(name, &uid);
+        let (volumes, finalizer) = (self.cache.volumes(), self.cache.finalizer());
+        let uid = volumes.uid(name).cloned();
+        let target = || Some(Target::volume(name, uid.as_ref()?, volumes.get(name)?));
         let request = match errand {
-            Errand::Fetch => target.get(),
-            Errand::Hold => target.add_finalizer(self.cache.finalizer()),
-            Errand::Release => target.remove_finalizer(self.cache.finalizer()),
+            Errand::Fetch => requests::get_volume(name),
+            Errand::Hold => target()?.add_finalizer(finalizer),
+            Errand::Release => target()?.remove_finalizer(finalizer),
         };
-        match errand {
-            Errand::Fetch => self.cache.note_fetch(name),
-            Errand::Hold => {}
-            Errand::Release => self.cache.note_release(name),
+        let class = self.volume_work.get(name)?.class(errand);
+        let ticket = self.cache.ask_about_volume(name);
+        if errand == Errand::Release {
+            self.cache.note_release(name);
         }
         trace!(pv = &**name, ?errand, "Sending");
         let state = std::mem::replace(
@@ -167,13 +177,15 @@ impl Controller {
                 .observe((self.now - since).as_secs_f64());
         }
         let (api, name) = (self.api.clone(), name.clone());
-        self.requests.start(errand.class(), self.now);
+        let slot = self.requests.start(class, self.now);
         self.tasks.push(
             async move {
                 Done::Volume(VolumeDone {
                     name,
                     uid,
                     errand,
+                    slot,
+                    ticket,
                     outcome: api.send(&request).await,
                 })
             }
@@ -188,22 +200,20 @@ impl Controller {
             name,
             uid,
             errand,
+            slot,
+            ticket,
             outcome,
         }: VolumeDone,
     ) {
-        self.request_ended(errand.class(), outcome.as_ref().err());
-        let settled = self.cache.end_fetch(&name);
-        let error = match outcome {
-            Ok(object) => {
-                self.cache.volume_replied(*object, settled);
-                None
-            }
-            Err(error) if error.kind == ErrorKind::NotFound => {
-                self.cache.bury_volume(&name, &uid);
-                None
-            }
-            Err(error) => Some(self.without_mount_options(&name, error)),
+        self.request_ended(slot, outcome.as_ref().err());
+        let (found, error) = match outcome {
+            Ok(object) => (Found::Object(object), None),
+            Err(error) if error.kind == ErrorKind::NotFound => (Found::Gone, None),
+            Err(error) => (Found::NoAnswer, Some(error)),
         };
+        let settled = self
+            .cache
+            .volume_replied(&name, uid.as_deref(), ticket, found);
         if let Some(work) = self.volume_work.get_mut(&name) {
             if let State::Running { since, .. } = work.state {
                 self.telemetry
@@ -212,6 +222,9 @@ impl Controller {
                     .worked
                     .observe((self.now - since).as_secs_f64());
             }
+            if error.is_none() && work.class(errand) == Class::Retry {
+                self.requests.recovered();
+            }
             (work.need, work.state) = (None, State::Idle);
             if errand == Errand::Release {
                 let backoff = if error.as_ref().is_some_and(ApiError::is_passing) {
@@ -219,7 +232,9 @@ impl Controller {
                 } else {
                     &mut work.backoff
                 };
-                work.release_at = self.now + backoff.next_delay();
+                let asked = error.as_ref().and_then(|error| error.retry_after);
+                work.release_at = self.now + backoff.next_delay().max(asked.unwrap_or_default());
+                work.failed_releases += u32::from(error.is_some());
             }
         }
         match &error {
@@ -261,21 +276,5 @@ impl Controller {
         }
         self.react();
         names.iter().for_each(|name| self.advance(name));
-    }
-
-    /// The API server and its webhooks may quote the object that they refuse.
-    fn without_mount_options(&self, name: &str, error: ApiError) -> ApiError {
-        match self
-            .cache
-            .volumes()
-            .get(name)
-            .and_then(|pv| pv.volume.as_ref().ok())
-        {
-            Some(volume) => ApiError {
-                detail: text::scrub(&error.detail, [], &volume.mount_options),
-                ..error
-            },
-            None => error,
-        }
     }
 }

@@ -9,12 +9,15 @@ use crate::{
     backoff::Backoff,
     cluster::objects::Attachment,
     handler::{Errand, Progress, Wait},
-    queue::Lane,
+    queue::{Class, Lane},
 };
+
+/// A job's requests go back to their own class at once after this many failures, but not more.
+pub(super) const FREE_RETRIES: u32 = 1;
 
 /// It belongs to one object in one direction, and so does its backoff.
 pub(super) struct Work {
-    pub uid: Box<str>,
+    pub uid: Name,
     pub lane: Lane,
     pub progress: Progress,
     pub state: State,
@@ -26,6 +29,8 @@ pub(super) struct Work {
     pub stale: bool,
     pub backoff: Backoff,
     pub api_backoff: Backoff,
+    /// Requests that have failed since the work last moved on.
+    pub api_failures: u32,
     pub retry: Option<Retry>,
     pub has_failed: bool,
     /// What happened while a step was in flight, and would have cut its failure's backoff short.
@@ -35,6 +40,8 @@ pub(super) struct Work {
     /// An error for the status, and the earliest time to write it.
     pub report: Option<(Errand, Instant)>,
     pub reported: Option<(Errand, Instant)>,
+    /// The log has said that the error cannot be written.
+    pub report_refused: bool,
     /// The handle to log when the detach is done, by when the cache no longer has it.
     pub farewell: Option<Name>,
     seen: Instant,
@@ -83,6 +90,7 @@ pub(super) enum Cause {
     OldNode,
     NodeFull,
     DriverAway,
+    SameMachine,
 }
 
 impl Cause {
@@ -90,7 +98,8 @@ impl Cause {
         match wait {
             Wait::Node { .. } => Self::NodeMissing,
             Wait::Volume(_) => Self::VolumeMissing,
-            Wait::OldNode { .. } => Self::OldNode,
+            Wait::OldNode(_) => Self::OldNode,
+            Wait::SameMachine(_) => Self::SameMachine,
             Wait::Driver(_) => Self::DriverAway,
             Wait::Api(_) => Self::Api,
         }
@@ -98,26 +107,24 @@ impl Cause {
 }
 
 impl Work {
-    pub fn new(uid: &str, attachment: &Attachment, config: &Config, now: Instant) -> Self {
+    pub fn new(attachment: &Attachment, config: &Config, now: Instant) -> Self {
         // The timestamp is rounded down to a second, so only what exceeds one is certain.
         let stamp_age = jiff::Timestamp::now().as_second() - attachment.asked_at - 1;
         let is_request = attachment.terminating || !attachment.attached;
         Self {
-            uid: uid.into(),
+            uid: attachment.uid.clone(),
             lane: Lane {
                 node: attachment.node.clone(),
                 direction: attachment.direction(),
             },
-            progress: Progress {
-                repair: attachment.has_failed_repair(),
-                ..Progress::default()
-            },
+            progress: Progress::default(),
             state: State::Idle,
             streak: 0,
             rejections: 0,
             stale: false,
             backoff: Backoff::new(config.retry_start, config.retry_max),
             api_backoff: Backoff::api(),
+            api_failures: 0,
             retry: None,
             has_failed: false,
             woken: false,
@@ -125,6 +132,7 @@ impl Work {
             stall: None,
             report: None,
             reported: None,
+            report_refused: false,
             farewell: None,
             seen: now,
             waited_before: Duration::from_secs(
@@ -155,15 +163,37 @@ impl Work {
         }
     }
 
-    /// Gives the start of the wait, which goes on for as long as its cause is the same.
+    /// Gives the start of the wait, which goes on for as long as its cause and its peer are the same.
     pub fn stall_on(&mut self, wait: Wait, now: Instant) -> Instant {
-        let same = self
-            .stall
-            .take()
-            .filter(|stall| Cause::of(&stall.wait) == Cause::of(&wait));
+        let same = self.stall.take().filter(|stall| {
+            Cause::of(&stall.wait) == Cause::of(&wait) && stall.wait.peer() == wait.peer()
+        });
         let (since, told) = same.map_or((now, false), |stall| (stall.since, stall.told));
         self.stall = Some(Stall { wait, since, told });
         since
+    }
+
+    /// A long wait's error that is not written yet would now be untrue.
+    pub fn end_stall(&mut self, is_over: impl FnOnce(&Wait) -> bool) {
+        if self
+            .stall
+            .take_if(|stall| is_over(&stall.wait))
+            .is_some_and(|stall| stall.told)
+        {
+            self.report = None;
+        }
+    }
+
+    pub fn is_retrying(&self) -> bool {
+        self.api_failures > FREE_RETRIES
+    }
+
+    pub fn class(&self, errand: &Errand) -> Class {
+        if self.is_retrying() {
+            Class::Retry
+        } else {
+            super::plan::class(errand)
+        }
     }
 
     /// A Secret is read afresh after any pause.

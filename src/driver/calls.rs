@@ -19,8 +19,6 @@ use crate::{
 
 const PUBLISH: &str = "/csi.v1.Controller/ControllerPublishVolume";
 const UNPUBLISH: &str = "/csi.v1.Controller/ControllerUnpublishVolume";
-/// How much of a driver's error text is kept.
-const MAX_ERROR_TEXT: usize = 4096;
 
 pub(crate) type PublishContext = BTreeMap<String, String>;
 
@@ -114,9 +112,10 @@ impl Driver {
                 Ok(context)
             }
             Err(error) => Err(CallError {
-                message: text::cut(scrub(&error.message), MAX_ERROR_TEXT),
+                message: scrub(&error.message),
                 ..error
-            }),
+            }
+            .cut()),
         }
     }
 }

@@ -6,6 +6,9 @@ use tonic::{Code, Status};
 
 use crate::text;
 
+/// How much of a driver's error text is kept.
+const MAX_TEXT: usize = 4096;
+
 /// No failure means "detached", and none means "not attached".
 #[derive(Clone, Debug, PartialEq, thiserror::Error)]
 #[error("rpc error: code = {} desc = {message}", code_name(*code))]
@@ -47,6 +50,19 @@ impl CallError {
                 unreached: false,
             },
         }
+    }
+
+    /// Cut only after secrets were hidden, or a part of one might stay.
+    pub fn cut(self) -> Self {
+        Self {
+            message: text::cut(self.message, MAX_TEXT),
+            ..self
+        }
+    }
+
+    /// The driver does not know the volume or the node, so it cannot have attached anything.
+    pub fn is_unknown_target(&self) -> bool {
+        matches!(self.code, Code::NotFound | Code::InvalidArgument)
     }
 
     /// The call got no verdict, so the driver may still be at work on it.

@@ -66,7 +66,8 @@ impl Driver {
             let page: Page = self
                 .rpc
                 .call("/csi.v1.Controller/ListVolumes", request, false)
-                .await?;
+                .await
+                .map_err(CallError::cut)?;
             for entry in page.entries {
                 if let (Some(volume), Some(status)) = (entry.volume, entry.status) {
                     status

@@ -7,7 +7,7 @@ mod csi;
 mod step;
 mod trivial;
 
-pub(crate) use step::{Errand, Need, Progress, Step, Wait};
+pub(crate) use step::{Errand, Need, Peer, Progress, Published, Step, Wait};
 
 use crate::{
     cluster::{cache::Cache, objects::Attachment},

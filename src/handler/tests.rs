@@ -6,8 +6,9 @@ use tonic::Code;
 use super::{Errand, Handler, Progress, Step, csi::Csi};
 use crate::{
     cluster::{
-        cache::{Cache, Note},
+        cache::{Cache, Found, Note},
         names::NODE_ID_ANNOTATION,
+        objects::Memory,
         record,
         watch::Change,
     },
@@ -30,6 +31,7 @@ impl Cluster {
             version: 0,
             progress: Progress::default(),
         };
+        cluster.cache.volumes_changed(Change::ListEnds("0".into()));
         cluster.pv("vol", json!({}), json!({}));
         cluster.node("n1", "m1");
         cluster
@@ -60,7 +62,9 @@ impl Cluster {
             metadata,
             json!({ "spec": { "accessModes": ["ReadWriteOnce"], "csi": csi } }),
         );
-        self.cache.volume_replied(pv, true);
+        let ticket = self.cache.ask_about_volume(&"pv".into());
+        self.cache
+            .volume_replied("pv", None, ticket, Found::Object(pv));
     }
 
     fn lose_pv(&mut self) {
@@ -78,6 +82,11 @@ impl Cluster {
     }
 
     fn attachment(&mut self, name: &str, node: &str, metadata: Value, attached: bool) {
+        // Each record is written for the attachment that has it.
+        let metadata = metadata
+            .to_string()
+            .replace(r#"uid\":\"a\""#, &format!(r#"uid\":\"{name}\""#));
+        let metadata = serde_json::from_str(&metadata).unwrap();
         let spec = json!({ "attacher": "disk", "nodeName": node, "source": { "persistentVolumeName": "pv" } });
         let attachment = self.object(
             name,
@@ -85,6 +94,10 @@ impl Cluster {
             json!({ "spec": spec, "status": { "attached": attached } }),
         );
         self.cache.attachments_changed(Change::Applied(attachment));
+    }
+
+    fn remember(&mut self, name: &str, change: impl FnOnce(&mut Memory)) {
+        self.cache.remember(&name.into(), name, change);
     }
 
     fn answer(&mut self, id: &str, code: Code) {
@@ -102,7 +115,7 @@ impl Cluster {
     /// Whether those that wait for this disk were woken since the last time of asking.
     fn let_go(&mut self, disk: &str) -> bool {
         let mut notes = self.cache.take_notes().into_iter();
-        notes.any(|note| matches!(note, Note::LetGo { handle } if &*handle == disk))
+        notes.any(|note| matches!(note, Note::LetGo { handle, .. } if &*handle == disk))
     }
 
     /// The next step of attachment `a`, in short.
@@ -115,6 +128,7 @@ impl Cluster {
             Step::Rest => "rest".into(),
             Step::Wait(wait) => wait.to_string(),
             Step::Fail(message) => format!("fail: {message}"),
+            Step::Refused(error) => format!("fail: {error}"),
             Step::Volume(_, need) => format!("{need:?} the PV"),
             Step::Send(Errand::Claim { record, hold, .. }) => {
                 format!("claim {:?}, hold {hold:?}", record.node_ids)
@@ -139,7 +153,7 @@ impl Cluster {
 }
 
 fn claimed(ids: &[&str]) -> Value {
-    let record = json!({ "version": 1, "handle": "vol", "nodeIDs": ids }).to_string();
+    let record = json!({ "version": 1, "uid": "a", "handle": "vol", "nodeIDs": ids }).to_string();
     json!({ "finalizers": [FINALIZER], "annotations": { NODE_ID_ANNOTATION: ids.last(), record::ANNOTATION: record } })
 }
 
@@ -205,8 +219,89 @@ fn a_single_node_volume_waits_for_its_old_node() {
     cluster.attachment("old", "n0", deleted(claimed(&["m0"])), true);
     cluster.attachment("a", "n1", json!({}), false);
     cluster.expect("waiting for node n0 to let go");
-    cluster.progress.waited_out = true;
+    cluster.remember("old", |memory| memory.outwaited = true);
     cluster.expect("claim");
+    cluster.attachment("second", "n2", claimed(&["m2"]), true);
+    cluster.expect("waiting for node n2 to let go");
+}
+
+#[test]
+fn a_node_that_was_only_ever_refused_the_disk_is_not_waited_for() {
+    for (added_here, refusals, next) in [
+        (true, &[true, true][..], "claim"),
+        (true, &[false, true], "waiting for node n0"),
+        (false, &[true], "waiting for node n0"),
+    ] {
+        let mut cluster = Cluster::new();
+        cluster.attachment("old", "n0", claimed(&["m0"]), false);
+        cluster.attachment("a", "n1", json!({}), false);
+        if added_here {
+            cluster.remember("old", |memory| memory.publishes.first_finalizer_added());
+        }
+        for &refused in refusals {
+            cluster.remember("old", |memory| memory.publishes.started());
+            cluster.expect("waiting for node n0");
+            cluster.remember("old", |memory| memory.publishes.ended(refused));
+        }
+        cluster.expect(next);
+        cluster.cache.start_term(None);
+        cluster.expect("waiting for node n0");
+    }
+}
+
+#[test]
+fn a_disk_always_has_someone_who_will_unpublish_it() {
+    let mut cluster = Cluster::new();
+    cluster.attachment("a", "gone", deleted(claimed(&["m1"])), true);
+    cluster.attachment("b", "n1", json!({}), true);
+    cluster.expect("waiting for VolumeAttachment b to get our finalizer");
+    cluster.attachment(
+        "b",
+        "n1",
+        deleted(json!({ "finalizers": ["theirs"] })),
+        true,
+    );
+    cluster.expect("unpublish vol m1");
+
+    let mut cluster = Cluster::new();
+    cluster.attachment("a", "n1", json!({}), true);
+    cluster.expect("rest");
+    cluster.attachment("b", "gone", deleted(claimed(&["m1"])), true);
+    cluster.expect(r#"claim ["m1"]"#);
+}
+
+#[test]
+fn a_copy_is_attached_and_detached_by_its_own_pv_and_csinode() {
+    let record = r#"{"version":1,"uid":"prod","handle":"live","nodeIDs":["m0"]}"#;
+    let copy = json!({ "finalizers": [FINALIZER], "annotations": { NODE_ID_ANNOTATION: "m0", record::ANNOTATION: record } });
+    let mut cluster = Cluster::new();
+    cluster.attachment("a", "n1", copy.clone(), false);
+    cluster.expect(r#"claim ["m1"]"#);
+    cluster.attachment("a", "n1", deleted(copy), false);
+    cluster.expect("unpublish vol m1");
+    cluster.node("n1", "");
+    cluster.expect("waiting for node n1");
+}
+
+#[test]
+fn with_only_the_record_left_its_last_id_is_the_current_one() {
+    let mut cluster = Cluster::new();
+    let mut metadata = deleted(claimed(&["m0", "m1"]));
+    metadata["annotations"][NODE_ID_ANNOTATION] = "".into();
+    cluster.attachment("a", "gone", metadata, true);
+    cluster.answer("m0", Code::NotFound);
+    cluster.expect("unpublish vol m1");
+    cluster.answer("m1", Code::Ok);
+    cluster.expect("Release");
+}
+
+#[test]
+fn a_repair_goes_only_to_the_id_that_the_listing_was_searched_for() {
+    let mut cluster = Cluster::new();
+    cluster.attachment("a", "n1", claimed(&["m1"]), true);
+    cluster.progress.repair = Some("m1".into());
+    cluster.node("n1", "m2");
+    cluster.expect("rest");
 }
 
 #[test]
@@ -215,7 +310,7 @@ fn a_claim_in_flight_holds_the_volume_too() {
     cluster.attachment("rival", "n0", json!({}), false);
     cluster.attachment("a", "n1", json!({}), false);
     cluster.expect("claim");
-    cluster.cache.note_claim("rival", &"m0".into());
+    cluster.remember("rival", |memory| memory.claiming = Some("m0".into()));
     cluster.expect("waiting for node n0 to let go");
 }
 
@@ -223,9 +318,10 @@ fn a_claim_in_flight_holds_the_volume_too() {
 fn a_repair_never_takes_a_disk_from_another_node() {
     let mut cluster = Cluster::new();
     cluster.attachment("a", "n1", claimed(&["m1"]), true);
-    cluster.progress.repair = true;
+    cluster.progress.repair = Some("m1".into());
     cluster.expect("publish vol m1");
     cluster.attachment("fenced-us", "n2", claimed(&["m2"]), true);
+    cluster.remember("fenced-us", |memory| memory.outwaited = true);
     cluster.expect("rest");
 }
 
@@ -329,7 +425,7 @@ fn a_wait_ends_when_the_rivals_claim_turns_out_to_be_for_another_disk() {
     let mut cluster = Cluster::new();
     cluster.attachment("a", "n1", json!({}), false);
     cluster.attachment("b", "n2", json!({}), false);
-    cluster.cache.note_claim("b", &"m2".into());
+    cluster.remember("b", |memory| memory.claiming = Some("m2".into()));
     cluster.pv("other", json!({ "uid": "recreated" }), json!({}));
     cluster.expect("waiting for node n2");
     assert!(!cluster.let_go("other"));
@@ -358,7 +454,7 @@ fn no_backoff_is_cut_short_while_nothing_was_let_go() {
     let mut cluster = Cluster::new();
     cluster.attachment("a", "n1", json!({}), false);
     cluster.attachment("b", "n2", claimed(&["m2"]), false);
-    cluster.cache.note_claim("b", &"m3".into());
+    cluster.remember("b", |memory| memory.claiming = Some("m3".into()));
     cluster.attachment("b", "n2", claimed(&["m2"]), false);
     cluster.pv("other", json!({ "uid": "recreated" }), json!({}));
     assert!(!cluster.let_go("vol"));

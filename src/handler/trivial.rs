@@ -1,7 +1,10 @@
 //! For a driver that has nothing to attach.
 
 use super::{Errand, Handler, Progress, Step};
-use crate::cluster::{cache::Cache, objects::Attachment};
+use crate::{
+    cluster::{cache::Cache, objects::Attachment},
+    driver::PublishContext,
+};
 
 pub(super) struct Trivial;
 
@@ -20,7 +23,7 @@ impl Handler for Trivial {
         } else if attachment.attached || attachment.terminating {
             Step::Rest
         } else {
-            Step::Send(Errand::MarkAttached)
+            Step::Send(Errand::MarkAttached(PublishContext::new()))
         }
     }
 }

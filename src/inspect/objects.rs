@@ -7,7 +7,7 @@ use serde::Deserialize;
 use serde::de::DeserializeOwned;
 
 use super::lease::Lease;
-use crate::cluster::record::{Record, RecordError};
+use crate::cluster::record::{self, Record, RecordError};
 use crate::cluster::{names, wire};
 use crate::volume::{PvMeta, Volume, VolumeSpec};
 
@@ -161,14 +161,9 @@ impl Attachment {
             .into_iter()
             .flat_map(|record| record.node_ids)
             .map(|id| id.to_string());
-        let others = self
-            .metadata
-            .annotations
-            .node_id
-            .as_deref()
-            .into_iter()
-            .chain(current)
-            .map(str::to_owned);
+        let annotations = self.annotations();
+        let (latest, _) = annotations.own(&self.metadata.uid, self.has_our_finalizer());
+        let others = latest.into_iter().chain(current).map(str::to_owned);
         recorded
             .chain(others)
             .collect::<BTreeSet<_>>()
@@ -176,12 +171,28 @@ impl Attachment {
             .collect()
     }
 
+    fn annotations(&self) -> record::Annotations {
+        let Annotations {
+            node_id, record, ..
+        } = &self.metadata.annotations;
+        record::Annotations {
+            node_id: node_id.clone(),
+            record: record.clone(),
+        }
+    }
+
+    fn own_record(&self) -> Result<Option<Record>, RecordError> {
+        self.annotations()
+            .own(&self.metadata.uid, self.has_our_finalizer())
+            .1
+    }
+
     fn record(&self) -> Option<Record> {
-        Record::parse(self.metadata.annotations.record.as_ref()?).ok()
+        self.own_record().ok()?
     }
 
     pub fn record_error(&self) -> Option<RecordError> {
-        Record::parse(self.metadata.annotations.record.as_ref()?).err()
+        self.own_record().err()
     }
 }
 

@@ -138,7 +138,7 @@ impl Reader {
         let mut tries = 1;
         loop {
             let reply = self.api.send(request).await;
-            match reply.as_ref().err().and_then(ApiError::retry_after) {
+            match reply.as_ref().err().and_then(|error| error.retry_after) {
                 Some(pause) if tries < THROTTLED_TRIES => tokio::time::sleep(pause).await,
                 _ => return reply,
             }

@@ -12,7 +12,7 @@ mod volumes;
 
 pub(crate) use calls::{CallId, CallSpec, Calls, Verdict};
 pub(crate) use limit::Reason as LimitReason;
-pub(crate) use requests::{Class, Requests};
+pub(crate) use requests::{Class, Requests, Slot};
 pub(crate) use timers::Timers;
 
 use crate::{Direction, Name};

@@ -1,4 +1,5 @@
-//! Requests to the API server: a bound on those in flight, `Retry-After`, and `--kube-api-qps`.
+//! Requests to the API server: a bound on those in flight, a budget for retries, and
+//! `--kube-api-qps`.
 
 use std::{collections::BTreeMap, time::Duration};
 
@@ -11,6 +12,14 @@ use crate::config::ApiRate;
 const MAX_IN_FLIGHT: f64 = 32.0;
 /// One turn in this many goes to a class that would otherwise wait.
 const FAIR_TURN: usize = 8;
+/// What keeps failing shares the Go sidecar's default rate, however much of it there is.
+const RETRY_RATE: ApiRate = ApiRate {
+    qps: 5.0,
+    burst: 10,
+};
+/// Each retry that ends its failures pays for this many more, so a backlog clears fast.
+const RETRIES_PER_RECOVERY: u32 = 4;
+const CLASSES: usize = 5;
 
 /// Most urgent first: finishing what was begun comes before beginning more.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -19,33 +28,49 @@ pub(crate) enum Class {
     Claim,
     Read,
     Chore,
+    /// Any request of a job whose requests keep failing.
+    Retry,
 }
 
 impl Class {
-    const ALL: [Self; 4] = [Self::Status, Self::Claim, Self::Read, Self::Chore];
+    const ALL: [Self; CLASSES] = [
+        Self::Status,
+        Self::Claim,
+        Self::Read,
+        Self::Chore,
+        Self::Retry,
+    ];
 
     /// In eighths of the bound, so that one slow kind of request cannot take every slot.
     fn share(self) -> usize {
         match self {
             Self::Status => 7,
             Self::Claim => 6,
-            Self::Read => 4,
-            Self::Chore => 4,
+            Self::Read | Self::Chore | Self::Retry => 4,
         }
     }
 }
 
+/// A request in flight.
+#[derive(Clone, Copy)]
+pub(crate) struct Slot {
+    class: Class,
+    /// How often the bound had been narrowed when it was sent.
+    round: u64,
+}
+
 pub(crate) struct Requests<K> {
     /// A request for no node in particular has no lane.
-    classes: [Turns<Option<Lane>, K>; 4],
+    classes: [Turns<Option<Lane>, K>; CLASSES],
     places: BTreeMap<K, (Class, Option<Lane>, u64)>,
     tickets: u64,
     turns: usize,
     /// By class.
-    in_flight: [usize; 4],
+    in_flight: [usize; CLASSES],
     bound: f64,
-    paused_until: Instant,
+    round: u64,
     rate: Option<Bucket>,
+    retries: Bucket,
 }
 
 /// A token bucket, kept as the time at which it is full again.
@@ -71,6 +96,10 @@ impl Bucket {
     fn token_at(&self) -> Option<Instant> {
         self.full_at.checked_sub(self.depth)
     }
+
+    fn take(&mut self, now: Instant) {
+        self.full_at = self.full_at.max(now) + self.interval;
+    }
 }
 
 impl<K: Ord + Clone> Requests<K> {
@@ -80,9 +109,10 @@ impl<K: Ord + Clone> Requests<K> {
             places: BTreeMap::new(),
             tickets: 0,
             turns: 0,
-            in_flight: [0; 4],
+            in_flight: [0; CLASSES],
             bound: MAX_IN_FLIGHT,
-            paused_until: now,
+            round: 0,
+            retries: Bucket::new(RETRY_RATE, now),
             rate: rate.map(|rate| Bucket::new(rate, now)),
         }
     }
@@ -110,15 +140,15 @@ impl<K: Ord + Clone> Requests<K> {
 
     /// The key whose turn has come. If it sends a request, call [`Self::start`].
     pub fn next(&mut self, now: Instant) -> Option<K> {
-        self.wake_at().filter(|at| *at <= now)?;
+        self.wake_at(now).filter(|at| *at <= now)?;
         self.turns += 1;
         let first = if self.turns.is_multiple_of(FAIR_TURN) {
-            1 + self.turns / FAIR_TURN % 3
+            1 + self.turns / FAIR_TURN % (CLASSES - 1)
         } else {
             0
         };
-        let mut classes = Class::ALL.into_iter().cycle().skip(first).take(4);
-        let class = classes.find(|class| self.is_ready(*class))?;
+        let mut classes = Class::ALL.into_iter().cycle().skip(first).take(CLASSES);
+        let class = classes.find(|class| self.ready_at(*class, now) == Some(now))?;
         let turns = &mut self.classes[class as usize];
         let lane = turns.ranked(0..1).next()?.1.clone();
         let key = turns.pop(&lane, false)?;
@@ -126,39 +156,57 @@ impl<K: Ord + Clone> Requests<K> {
         Some(key)
     }
 
-    pub fn start(&mut self, class: Class, now: Instant) {
+    pub fn start(&mut self, class: Class, now: Instant) -> Slot {
         self.in_flight[class as usize] += 1;
-        if let Some(bucket) = &mut self.rate {
-            bucket.full_at = bucket.full_at.max(now) + bucket.interval;
+        self.rate.iter_mut().for_each(|bucket| bucket.take(now));
+        if class == Class::Retry {
+            self.retries.take(now);
+        }
+        Slot {
+            class,
+            round: self.round,
         }
     }
 
-    /// `retry_after` comes from a 429.
-    pub fn finish(&mut self, class: Class, retry_after: Option<Duration>, now: Instant) {
-        self.in_flight[class as usize] -= 1;
-        let Some(pause) = retry_after else {
+    /// A 429 narrows the bound. It delays only the request that got it, which is for its job to do.
+    pub fn finish(&mut self, slot: Slot, throttled: bool) {
+        self.in_flight[slot.class as usize] -= 1;
+        if !throttled {
             self.bound = (self.bound + self.bound.recip()).min(MAX_IN_FLIGHT);
-            return;
-        };
-        // Requests that were sent together are refused together, and count once.
-        if now >= self.paused_until {
-            self.bound = (self.bound / 2.0).max(1.0);
+        } else if slot.round == self.round {
+            // Requests that were sent together are refused together, and count once.
+            (self.bound, self.round) = ((self.bound / 2.0).max(1.0), self.round + 1);
         }
-        self.paused_until = self.paused_until.max(now + pause);
+    }
+
+    /// A job that was sending in [`Class::Retry`] has got through.
+    pub fn recovered(&mut self) {
+        let Bucket {
+            full_at, interval, ..
+        } = &mut self.retries;
+        *full_at = full_at
+            .checked_sub(*interval * RETRIES_PER_RECOVERY)
+            .unwrap_or(*full_at);
     }
 
     /// When [`Self::next`] gives a key, unless it takes a [`Self::finish`].
-    pub fn wake_at(&self) -> Option<Instant> {
-        let token_at = self.rate.as_ref().and_then(Bucket::token_at);
-        let has_room = Class::ALL.into_iter().any(|class| self.is_ready(class));
-        has_room.then(|| self.paused_until.max(token_at.unwrap_or(self.paused_until)))
+    pub fn wake_at(&self, now: Instant) -> Option<Instant> {
+        Class::ALL
+            .into_iter()
+            .filter_map(|class| self.ready_at(class, now))
+            .min()
     }
 
-    fn is_ready(&self, class: Class) -> bool {
+    fn ready_at(&self, class: Class, now: Instant) -> Option<Instant> {
         let (bound, total) = (self.bound(), self.in_flight.iter().sum::<usize>());
-        self.has_waiting(class)
+        let has_room = self.has_waiting(class)
             && total < bound
-            && self.in_flight[class as usize] < (bound * class.share()).div_ceil(8)
+            && self.in_flight[class as usize] < (bound * class.share()).div_ceil(8);
+        let buckets = self
+            .rate
+            .iter()
+            .chain((class == Class::Retry).then_some(&self.retries));
+        has_room.then(|| buckets.filter_map(Bucket::token_at).fold(now, Instant::max))
     }
 
     pub fn bound(&self) -> usize {
@@ -198,13 +246,8 @@ mod tests {
         requests
     }
 
-    fn start_all(requests: &mut Requests<u32>, now: Instant) -> Vec<u32> {
-        std::iter::from_fn(|| {
-            requests
-                .next(now)
-                .inspect(|_| requests.start(Class::Claim, now))
-        })
-        .collect()
+    fn start_all(requests: &mut Requests<u32>, class: Class, now: Instant) -> Vec<(u32, Slot)> {
+        std::iter::from_fn(|| Some((requests.next(now)?, requests.start(class, now)))).collect()
     }
 
     #[test]
@@ -214,7 +257,8 @@ mod tests {
         requests.push(&2000, Class::Chore, None);
         requests.push(&2001, Class::Claim, lane("other"));
         requests.push(&2002, Class::Status, lane("busy"));
-        let started = start_all(&mut requests, now);
+        let started = start_all(&mut requests, Class::Claim, now);
+        let started: Vec<u32> = started.into_iter().map(|(key, _)| key).collect();
         assert_eq!(
             (&started[..4], started.len()),
             (&[2002, 0, 2001, 1][..], 24)
@@ -226,25 +270,44 @@ mod tests {
     fn one_slow_class_leaves_room_for_the_others() {
         let now = Instant::now();
         let mut requests = filled(None, now);
-        start_all(&mut requests, now);
-        assert_eq!(requests.wake_at(), None);
+        start_all(&mut requests, Class::Claim, now);
+        assert_eq!(requests.wake_at(now), None);
         requests.push(&2000, Class::Read, lane("other"));
         assert_eq!(requests.next(now), Some(2000));
     }
 
     #[test]
-    fn a_429_is_obeyed_and_halves_the_bound_once() {
-        let (now, pause) = (Instant::now(), Duration::from_secs(2));
+    fn a_429_halves_the_bound_once_and_pauses_nothing() {
+        let now = Instant::now();
         let mut requests = filled(None, now);
-        for _ in start_all(&mut requests, now) {
-            requests.finish(Class::Claim, Some(pause), now);
+        for (_, slot) in start_all(&mut requests, Class::Claim, now) {
+            requests.finish(slot, true);
         }
-        assert_eq!(
-            (requests.next(now), requests.wake_at()),
-            (None, Some(now + pause))
-        );
-        assert_eq!(start_all(&mut requests, now + pause).len(), 12);
+        assert_eq!(start_all(&mut requests, Class::Claim, now).len(), 12);
         assert_eq!(requests.bound(), 16);
+    }
+
+    #[test]
+    fn retries_share_a_budget_until_they_get_through() {
+        let start = Instant::now();
+        let mut requests = Requests::new(None, start);
+        (0..1000).for_each(|key| requests.push(&key, Class::Retry, None));
+        let mut send = |tenth: u64, succeeds: bool| {
+            let now = start + Duration::from_millis(100 * tenth);
+            let started = start_all(&mut requests, Class::Retry, now);
+            for (_, slot) in &started {
+                requests.finish(*slot, false);
+                if succeeds {
+                    requests.recovered();
+                }
+            }
+            started.len()
+        };
+        assert_eq!(
+            (0..=100).map(|tenth| send(tenth, false)).sum::<usize>(),
+            10 + 50
+        );
+        assert_eq!((0..200).map(|_| send(102, true)).sum::<usize>(), 1000 - 60);
     }
 
     #[test]
@@ -260,8 +323,8 @@ mod tests {
         let mut sent = 0;
         for tenth in 0..=100 {
             let now = start + Duration::from_millis(100 * tenth);
-            for _ in start_all(&mut requests, now) {
-                requests.finish(Class::Claim, None, now);
+            for (_, slot) in start_all(&mut requests, Class::Claim, now) {
+                requests.finish(slot, false);
                 sent += 1;
             }
             assert!(requests.is_capped(now));

@@ -64,8 +64,11 @@ pub(super) fn repair_handle<'a>(
 ) -> Result<Cow<'a, str>, VolumeError> {
     let bad_handle = || VolumeError::GceHandle(handle.into());
     let [_, project, scope, place, _, disk] = six_parts(handle).ok_or_else(bad_handle)?;
-    if project != UNSPECIFIED {
-        return Ok(Cow::Borrowed(handle));
+    match (project, place) {
+        (UNSPECIFIED, _) => {}
+        // Kubernetes completes no such handle, and the driver lists none.
+        (_, UNSPECIFIED) => return Err(bad_handle()),
+        _ => return Ok(Cow::Borrowed(handle)),
     }
     let [_, project, _, node_zone, _, _] =
         six_parts(node_id).ok_or_else(|| VolumeError::GceNodeId(node_id.into()))?;

@@ -17,7 +17,7 @@ pub(crate) struct VolumeSpec {
     #[serde(deserialize_with = "or_default")]
     pub(super) access_modes: Vec<Option<Mode>>,
     #[serde(deserialize_with = "or_default")]
-    pub(super) mount_options: Vec<Option<String>>,
+    pub(crate) mount_options: Vec<Option<String>>,
     #[serde(deserialize_with = "or_default")]
     pub(super) volume_mode: String,
     pub claim_ref: Option<ClaimRef>,

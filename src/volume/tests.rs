@@ -296,11 +296,7 @@ fn a_listing_is_compared_with_the_repaired_gce_handle() {
             Some("p/regions/us-east1"),
         ),
         ("UNSPECIFIED/regions/r", NODE, Some("p/regions/r")),
-        (
-            "own/zones/UNSPECIFIED",
-            "short",
-            Some("own/zones/UNSPECIFIED"),
-        ),
+        ("own/zones/UNSPECIFIED", "short", None),
         ("UNSPECIFIED/zones/z", "short", None),
         ("UNSPECIFIED/worlds/w", NODE, None),
         ("short", NODE, None),

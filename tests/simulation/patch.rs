@@ -98,6 +98,8 @@ fn operate(document: &mut Value, operation: &Value) -> Option<()> {
     let (path, value) = (operation["path"].as_str()?, &operation["value"]);
     let verb = operation["op"].as_str()?;
     if verb == "test" {
+        // A missing field equals null, but its parent must be there.
+        document.pointer(path.rsplit_once('/')?.0)?;
         return (document.pointer(path).unwrap_or(&Value::Null) == value).then_some(());
     }
     let (parent, key) = path.rsplit_once('/')?;

@@ -13,7 +13,7 @@ use super::{
     patch,
     runner::run,
 };
-use crate::cluster::{api::Api, requests::Target, transport::Transport};
+use crate::cluster::{api::Api, objects::Attachment, requests::Target, transport::Transport, wire};
 
 /// In these seeds a PV is replaced between the read of its Secret and the call. A change to the
 /// models can move that to other seeds.
@@ -28,12 +28,19 @@ fn a_secret_goes_only_with_the_call_that_names_it() {
 
 #[tokio::test]
 async fn a_late_attached_true_cannot_follow_a_detach() {
-    let (wire, sent) = mpsc::channel();
+    let (line, sent) = mpsc::channel();
     let transport = service_fn(move |request: Request<Bytes>| {
-        wire.send(request).unwrap();
+        line.send(request).unwrap();
         async { Err("no reply".into()) }
     });
-    let write = Target::attachment("a", "uid", 1).mark_attached(&BTreeMap::new());
+    let meta = wire::Meta {
+        uid: "uid".into(),
+        ..Default::default()
+    };
+    let cached = Attachment::new(&meta, Default::default(), &Default::default(), "", |text| {
+        text.into()
+    });
+    let write = Target::attachment("a", &cached).mark_attached(&BTreeMap::new());
     let api = Api::new(Transport::new(transport));
     api.send::<Value>(&write).await.unwrap_err();
     let request = sent.recv().unwrap();

@@ -9,7 +9,7 @@ mod handover;
 use std::{sync::Arc, time::Duration};
 
 pub(crate) use candidate::Candidate;
-use futures::StreamExt;
+use futures::{StreamExt, stream::FuturesUnordered};
 use k8s_openapi::{
     api::coordination::v1::{Lease, LeaseSpec},
     apimachinery::pkg::apis::meta::v1::MicroTime,
@@ -28,6 +28,9 @@ use super::{
     wire,
 };
 use crate::{config::Election, fence::Fence, telemetry::Telemetry};
+
+/// With the 20 s for calls in flight, this stays inside Kubernetes' default grace period of 30 s.
+const RELEASE_WITHIN: Duration = Duration::from_secs(5);
 
 /// The controller's side of the election.
 pub(crate) struct Seat {
@@ -118,7 +121,7 @@ impl Elector {
             "{}?fieldSelector=metadata.name%3D{}",
             self.collection, self.name
         );
-        let mut changes = changes::follow(self.api.clone(), selected);
+        let mut changes = changes::follow(self.api.clone(), selected, Duration::ZERO);
         let mut wanted = self.wanted.clone();
         while self.wanted.has_changed().is_ok() && wanted.wait_for(|wanted| *wanted).await.is_ok() {
             let Some(_identity) = self.candidate.reserve(&self.name) else {
@@ -140,7 +143,7 @@ impl Elector {
     }
 
     /// Gives the time at which the winning write was sent, or `None` once the Lease is not wanted.
-    async fn campaign(&mut self, changes: &mut Changes<wire::Any>) -> Option<(Instant, Term)> {
+    async fn campaign(&mut self, changes: &mut Changes<wire::Lease>) -> Option<(Instant, Term)> {
         info!(
             lease = self.name,
             namespace = self.candidate.namespace,
@@ -157,6 +160,11 @@ impl Elector {
                 Ok(Err(error)) if error.kind == ErrorKind::Conflict => Instant::now() + period / 50,
                 Ok(Err(error)) => {
                     warn!(err = %error, "Cannot take the Lease");
+                    select! {
+                        biased;
+                        () = unwanted(&mut wanted) => return None,
+                        () = sleep(error.retry_after.unwrap_or_default()) => {}
+                    }
                     Instant::now()
                         + if error.is_passing() {
                             period / 5
@@ -189,35 +197,32 @@ impl Elector {
     async fn lead(
         &mut self,
         mut renewed: Instant,
-        changes: &mut Changes<wire::Any>,
+        changes: &mut Changes<wire::Lease>,
     ) -> Result<(), Lost> {
         info!(lease = self.name, "Leading");
         let mut wanted = self.wanted.clone();
         let work_time = self.work_time();
 
         loop {
-            let deadline = renewed + work_time;
             self.telemetry
                 .set_lease_deadline(Some(renewed + self.election.lease_duration));
             renewed = select! {
                 biased;
-                () = sleep_until(deadline) => return Err(Lost::NotRenewed(work_time)),
                 () = unwanted(&mut wanted) => return Ok(()),
                 renewal = self.renew(renewed, changes) => renewal?,
             };
-            // A reply that arrives past the deadline comes too late: connections are already cut.
-            if !self.fence.permits() {
-                return Err(Lost::NotRenewed(work_time));
-            }
             self.fence.hold_until(renewed + work_time);
         }
     }
 
-    /// Waits for the next renewal to be due, and tries until it succeeds.
+    /// Waits for the next renewal to be due, and tries until the deadline.
+    ///
+    /// At the deadline the fence stops all work. A write that is then in flight still gets its own
+    /// full time, as client-go's does: if it succeeds, nobody else has held the Lease meanwhile.
     async fn renew(
         &mut self,
         last: Instant,
-        changes: &mut Changes<wire::Any>,
+        changes: &mut Changes<wire::Lease>,
     ) -> Result<Instant, Lost> {
         let work_time = self.work_time();
         let due = last + self.election.retry_period.min(work_time / 2);
@@ -228,11 +233,13 @@ impl Elector {
                 change = changes.next() => if self.is_news(change) { break },
             }
         }
-        let mut reread = false;
+        let (deadline, mut reread) = (last + work_time, false);
         loop {
             let sent = Instant::now();
-            // Short, so that one dead connection does not use up the deadline.
-            match timeout(work_time / 4, self.write_if_ours(reread, Self::claimed)).await {
+            if sent >= deadline {
+                return Err(Lost::NotRenewed(work_time));
+            }
+            match timeout(work_time, self.write_if_ours(reread, Self::claimed)).await {
                 Ok(Ok(true)) => return Ok(sent),
                 Ok(Ok(false)) => return Err(Lost::Taken(self.holder().to_owned())),
                 Ok(Err(error))
@@ -240,7 +247,8 @@ impl Elector {
                         && !reread => {}
                 Ok(Err(error)) => {
                     warn!(err = %error, "Cannot renew the Lease");
-                    sleep(work_time / 40).await;
+                    let pause = error.retry_after.unwrap_or_default().max(work_time / 40);
+                    sleep_until(deadline.min(Instant::now() + pause)).await;
                 }
                 Err(_) => warn!("Cannot renew the Lease: the API server is slow to answer"),
             }
@@ -250,17 +258,13 @@ impl Elector {
         }
     }
 
-    /// Whether the watch tells of a write that was not ours.
-    fn is_news(&self, change: Option<Change<wire::Any>>) -> bool {
-        let version = |text: &str| text.parse::<u64>().ok();
-        let ours = self
-            .lease
-            .as_ref()
-            .and_then(|lease| version(lease.metadata.resource_version.as_ref()?));
+    /// Whether the watch tells that the Lease may no longer be ours.
+    fn is_news(&self, change: Option<Change<wire::Lease>>) -> bool {
         match change {
-            Some(Change::Applied(lease) | Change::Deleted(lease)) => {
-                version(&lease.metadata.resource_version) > ours
+            Some(Change::Applied(lease)) => {
+                lease.spec.holder_identity.as_ref() != Some(&self.candidate.identity)
             }
+            Some(Change::Deleted(_)) => true,
             _ => false,
         }
     }
@@ -272,7 +276,7 @@ impl Elector {
                 Err(_) => self.write_if_ours(true, Self::released).await,
             }
         };
-        match timeout(Duration::from_secs(3), release).await {
+        match timeout(RELEASE_WITHIN, release).await {
             Ok(Ok(_)) => info!("Released the Lease"),
             Ok(Err(error)) => warn!(err = %error, "Cannot release the Lease; it will expire"),
             Err(_) => warn!("Cannot release the Lease in time; it will expire"),
@@ -295,7 +299,7 @@ impl Elector {
     }
 
     async fn read(&mut self) -> Result<(), ApiError> {
-        let lease: Option<Lease> = match self.api.send(&Request::get(self.path())).await {
+        let lease: Option<Lease> = match self.send(&Request::get(self.path())).await {
             Ok(lease) => Some(lease),
             Err(error) if error.kind == ErrorKind::NotFound => None,
             Err(error) => return Err(error),
@@ -336,8 +340,20 @@ impl Elector {
             Some(_) => Request::update(self.path(), &body),
             None => Request::create(self.collection.clone(), &body),
         };
-        self.lease = Some(self.api.send(&request).await?);
+        self.lease = Some(self.send(&request).await?);
         Ok(())
+    }
+
+    /// A slow answer may still come, and one on a dead connection never will. So a request that
+    /// goes unanswered is kept, and sent again beside. Its `resourceVersion` lets only one land.
+    async fn send(&self, request: &Request) -> Result<Lease, ApiError> {
+        let mut tries = FuturesUnordered::new();
+        loop {
+            tries.push(self.api.send(request));
+            if let Ok(Some(outcome)) = timeout(self.work_time() / 4, tries.next()).await {
+                return outcome;
+            }
+        }
     }
 
     fn claimed(&self) -> LeaseSpec {

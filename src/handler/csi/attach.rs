@@ -5,28 +5,63 @@ use super::{Case, Unless};
 use crate::{
     Name,
     driver::{Call, Verb},
-    handler::{Errand, Need, Step, Wait},
+    handler::{Errand, Need, Peer, Published, Step, Wait},
     volume::Volume,
 };
 
 impl Case<'_> {
     pub(super) fn attach(&self) -> Unless<Step> {
-        if self.progress.published.is_some() {
-            return Ok(Step::Send(Errand::MarkAttached));
+        if let Some(published) = &self.progress.published {
+            return self.mark_attached(published);
         }
-        match (self.attachment.attached, self.is_repair()) {
-            (false, _) => self.publish(),
-            (true, false) => Ok(Step::Rest),
-            // A repair never outwaits another node, from which it might take the disk.
-            (true, true) => self.publish().map_err(|step| match step {
-                Step::Wait(_) | Step::Fail(_) => Step::Rest,
-                other => other,
-            }),
+        self.take_over_from_a_leaving_peer()?;
+        match &self.progress.repair {
+            _ if !self.attachment.attached => self.publish(),
+            // The listing says nothing of another ID than the one that it was searched for.
+            Some(missing_on) if self.current_id() == Some(missing_on) => {
+                // A repair never outwaits another node, from which it might take the disk.
+                self.publish().map_err(|step| match step {
+                    Step::Wait(_) | Step::Fail(_) => Step::Rest,
+                    other => other,
+                })
+            }
+            _ => Ok(Step::Rest),
         }
     }
 
-    fn is_repair(&self) -> bool {
-        self.progress.repair || self.attachment.has_failed_repair()
+    /// The finalizer may have been stripped during the call, or lost to a restore of etcd.
+    fn mark_attached(&self, published: &Published) -> Unless<Step> {
+        let Published { call, context } = published;
+        self.record()?;
+        if !self.attachment.will_unpublish(&call.node_id) {
+            return Err(self.claim(&call.handle, call.secret.clone(), &call.node_id, None));
+        }
+        Ok(Step::Send(Errand::MarkAttached(context.clone())))
+    }
+
+    /// A detach leaves the disk on our machine only once we are sure to unpublish it.
+    fn take_over_from_a_leaving_peer(&self) -> Unless<()> {
+        let (attachment, Ok(record)) = (self.attachment, self.record()) else {
+            return Ok(());
+        };
+        let mut unsure = self
+            .ids_held_by(attachment)
+            .filter(|id| !attachment.will_unpublish(id));
+        let is_being_left = |id: &&Name| {
+            let mut peers = attachment.handle.iter().flat_map(|it| self.peers(it));
+            peers.any(|(_, peer)| {
+                peer.terminating && peer.has_finalizer && self.ids_to_unpublish(peer).contains(id)
+            })
+        };
+        let (Some(node_id), Some(handle)) = (unsure.find(is_being_left), &attachment.handle) else {
+            return Ok(());
+        };
+        let secret = match (record, self.cache.volume(attachment)) {
+            (Some(record), _) => record.secret.clone(),
+            (None, Some(volume)) => volume.secret.clone(),
+            (None, None) => return Ok(()),
+        };
+        Err(self.claim(handle, secret, node_id, None))
     }
 
     fn publish(&self) -> Unless<Step> {
@@ -43,21 +78,17 @@ impl Case<'_> {
             .access
             .map_err(|error| Step::Fail(error.to_string()))?;
         let node_id = self.current_id().ok_or_else(|| self.wait_for_node())?;
-        if !access.is_multi_node() && !self.progress.waited_out {
+        if !access.is_multi_node() {
             self.no_other_node_has(volume, node_id)?;
         }
         self.secret_in_hand(volume.secret.as_ref())?;
 
-        let wanted = self.record_of(volume, Some(node_id));
+        let wanted = self.record_of(&volume.handle, volume.secret.clone(), Some(node_id));
         if !self.attachment.has_finalizer
             || record != Some(&wanted)
             || self.attachment.node_id.as_ref() != Some(node_id)
         {
-            return Err(Step::Send(Errand::Claim {
-                node_id: node_id.clone(),
-                record: wanted,
-                hold,
-            }));
+            return Err(self.claim(&volume.handle, volume.secret.clone(), node_id, hold));
         }
         if let Some(name) = hold {
             return Err(Step::Volume(name, Need::Hold));
@@ -79,25 +110,25 @@ impl Case<'_> {
             return Ok(None);
         };
         // A deleted PV stays for as long as its pod runs, and so does the need for its disk.
-        if pv.terminating && !(self.is_repair() && pv.has_finalizer) {
+        if pv.terminating && !(self.attachment.attached && pv.has_finalizer) {
             return Err(Step::Fail(format!(
                 "PersistentVolume {name} is marked for deletion"
             )));
         }
-        Ok((!pv.is_held()).then(|| name.clone()))
+        Ok((!pv.confirmed).then(|| name.clone()))
     }
 
+    /// Each old attachment is waited for once, and only if its node may have the disk.
     fn no_other_node_has(&self, volume: &Volume, node_id: &Name) -> Unless<()> {
-        let mut peers = self.peers(&volume.handle);
-        match peers.find(|(_, peer)| {
-            self.ids_held_by(peer)
-                .chain(&peer.claiming)
-                .any(|id| id != node_id)
-        }) {
-            Some((name, peer)) => Err(Step::Wait(Wait::OldNode {
-                node: peer.node.clone(),
-                attachment: name.clone(),
-            })),
+        let is_repair = self.attachment.attached;
+        let holder = self.peers(&volume.handle).find(|(_, peer)| {
+            let mut ids = self.ids_held_by(peer).chain(&peer.memory.claiming);
+            ids.any(|id| id != node_id)
+                && !peer.never_got_disk()
+                && (is_repair || !peer.memory.outwaited)
+        });
+        match holder {
+            Some((name, peer)) => Err(Step::Wait(Wait::OldNode(Peer::new(name, peer)))),
             None => Ok(()),
         }
     }

@@ -3,8 +3,9 @@
 use super::{Case, Unless};
 use crate::{
     Name,
+    cluster::objects::Attachment,
     driver::{Call, Verb},
-    handler::{Errand, Step},
+    handler::{Errand, Peer, Step, Wait},
 };
 
 impl Case<'_> {
@@ -23,8 +24,8 @@ impl Case<'_> {
         if self.progress.released {
             return Ok(Step::Send(Errand::Release));
         }
-        let (handle, secret, volume) = match self.record()? {
-            Some(record) => match self
+        let (handle, secret, volume) = match (self.record()?, &attachment.memory.orphan_of) {
+            (Some(record), _) => match self
                 .cache
                 .volume(attachment)
                 .filter(|volume| volume.handle == record.handle)
@@ -32,26 +33,19 @@ impl Case<'_> {
                 Some(volume) => (&record.handle, &volume.secret, Some(volume)),
                 None => (&record.handle, &record.secret, None),
             },
-            None => self
+            (None, Some(volume)) => (&volume.handle, &volume.secret, Some(volume)),
+            (None, None) => self
                 .volume()
                 .map(|volume| (&volume.handle, &volume.secret, Some(volume)))?,
         };
-        let latest = attachment
-            .node_id
-            .as_ref()
-            .or(attachment.recorded_ids().last());
-        let current = self
-            .current_id()
-            .or(latest)
-            .ok_or_else(|| self.wait_for_node())?;
-        let old = attachment.recorded_ids().filter(|id| *id != current);
-        let ids: Vec<&Name> = old
-            .chain([current])
-            .filter(|id| !self.is_left_to_a_peer(handle, id))
-            .collect();
+        let ids = self.ids_to_unpublish(attachment);
+        let current = *ids.last().ok_or_else(|| self.wait_for_node())?;
+        let (shared, ours): (Vec<&Name>, Vec<&Name>) = ids
+            .into_iter()
+            .partition(|id| self.users(handle, id).next().is_some());
 
         let answers = &self.progress.unpublished;
-        if let Some(&node_id) = ids.iter().find(|id| !answers.contains_key(**id)) {
+        if let Some(&node_id) = ours.iter().find(|id| !answers.contains_key(**id)) {
             self.secret_in_hand(secret.as_ref())?;
             return Ok(Step::Call(Call {
                 handle: handle.clone(),
@@ -61,19 +55,35 @@ impl Case<'_> {
             }));
         }
         // An old ID may be unknown to the driver only if the current one shows that the volume is not.
-        let doubt = ids.iter().find_map(|id| answers.get(*id)?.as_ref().err());
-        match doubt {
-            Some(error) if answers.get(current) != Some(&Ok(())) => {
-                Err(Step::Fail(error.to_string()))
-            }
-            _ => Ok(Step::Send(Errand::Release)),
+        let mut doubts = ours
+            .iter()
+            .filter_map(|id| answers.get(*id)?.as_ref().err());
+        if let Some(error) = doubts.next_back()
+            && answers.get(current) != Some(&Ok(()))
+        {
+            return Err(Step::Refused(error.clone()));
         }
+        for node_id in shared {
+            self.someone_will_unpublish(handle, node_id)?;
+        }
+        Ok(Step::Send(Errand::Release))
     }
 
-    /// A machine that came back under another node name still uses the disk, and that attachment
-    /// will unpublish it in its turn.
-    fn is_left_to_a_peer(&self, handle: &Name, node_id: &Name) -> bool {
-        self.peers(handle)
-            .any(|(_, peer)| !peer.terminating && self.ids_held_by(peer).any(|id| id == node_id))
+    /// The live attachments that use the disk on this machine, as when it came back under another
+    /// node name. The disk is never taken from them.
+    fn users(&self, handle: &Name, node_id: &Name) -> impl Iterator<Item = (&Name, &Attachment)> {
+        self.peers(handle).filter(move |(_, peer)| {
+            !peer.terminating && self.ids_held_by(peer).any(|id| id == node_id)
+        })
+    }
+
+    fn someone_will_unpublish(&self, handle: &Name, node_id: &Name) -> Unless<()> {
+        let surest = self
+            .users(handle, node_id)
+            .max_by_key(|(_, peer)| peer.will_unpublish(node_id));
+        match surest.filter(|(_, peer)| !peer.will_unpublish(node_id)) {
+            Some((name, peer)) => Err(Step::Wait(Wait::SameMachine(Peer::new(name, peer)))),
+            None => Ok(()),
+        }
     }
 }

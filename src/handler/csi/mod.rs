@@ -56,7 +56,8 @@ struct Case<'a> {
 impl<'a> Case<'a> {
     /// Only once the PV starts to go, so that a swap from the Go sidecar costs no writes.
     fn record_inherited(&self) -> Unless<()> {
-        if !self.attachment.is_inherited() {
+        let gave_up = self.attachment.terminating && self.progress.record_refused;
+        if !self.attachment.is_inherited() || gave_up {
             return Ok(());
         }
         let going = self
@@ -65,11 +66,16 @@ impl<'a> Case<'a> {
             .filter(|pv| pv.terminating);
         match self
             .attachment
+            .memory
             .orphan_of
             .as_ref()
             .or(going.and_then(|pv| pv.volume.as_ref().ok()))
         {
-            Some(volume) => Err(Step::Send(Errand::Record(self.record_of(volume, None)))),
+            Some(volume) => Err(Step::Send(Errand::Record(self.record_of(
+                &volume.handle,
+                volume.secret.clone(),
+                None,
+            )))),
             None => Ok(()),
         }
     }
@@ -82,22 +88,49 @@ impl<'a> Case<'a> {
             .map_err(|error| Step::Fail(error.to_string()))
     }
 
-    /// The record with every ID so far, and with `node_id`.
-    fn record_of(&self, volume: &Volume, node_id: Option<&Name>) -> Record {
-        let mut node_ids: Vec<Name> = self.attachment.recorded_ids().cloned().collect();
-        node_ids.extend(node_id.filter(|id| !node_ids.contains(id)).cloned());
-        Record::new(volume.handle.clone(), node_ids, volume.secret.clone())
+    /// The record with every ID so far, and with `node_id` as the latest.
+    fn record_of(
+        &self,
+        handle: &Name,
+        secret: Option<Arc<SecretRef>>,
+        node_id: Option<&Name>,
+    ) -> Record {
+        let earlier = self
+            .attachment
+            .recorded_ids()
+            .filter(|id| Some(*id) != node_id);
+        let node_ids = earlier.chain(node_id).cloned().collect();
+        Record::new(
+            self.attachment.uid.clone(),
+            handle.clone(),
+            node_ids,
+            secret,
+        )
+    }
+
+    fn claim(
+        &self,
+        handle: &Name,
+        secret: Option<Arc<SecretRef>>,
+        node_id: &Name,
+        hold: Option<Name>,
+    ) -> Step {
+        Step::Send(Errand::Claim {
+            node_id: node_id.clone(),
+            record: self.record_of(handle, secret, Some(node_id)),
+            hold,
+        })
     }
 
     fn volume(&self) -> Unless<&'a Arc<Volume>> {
         match &self.attachment.source {
             Source::Inline(volume) => Ok(volume),
-            Source::Invalid(error) => Err(Step::Fail(error.to_string())),
+            Source::Invalid(unusable) => Err(Step::Fail(unusable.error.to_string())),
             Source::Persistent(name) => match self.cache.volumes().get(name) {
                 Some(pv) => pv
                     .volume
                     .as_ref()
-                    .map_err(|error| Step::Fail(format!("PersistentVolume {name}: {error}"))),
+                    .map_err(|it| Step::Fail(format!("PersistentVolume {name}: {}", it.error))),
                 None if self.progress.looked_up => Err(Step::Wait(Wait::Volume(name.clone()))),
                 None => Err(Step::Volume(name.clone(), Need::Lookup)),
             },
@@ -135,6 +168,18 @@ impl<'a> Case<'a> {
         self.cache
             .with_handle(handle)
             .filter(|(_, peer)| !std::ptr::eq(*peer, self.attachment))
+    }
+
+    /// Every ID on record, and last the current one: the node's or, if the node has gone, that of
+    /// the latest Publish.
+    fn ids_to_unpublish(&self, attachment: &'a Attachment) -> Vec<&'a Name> {
+        let latest = attachment
+            .node_id
+            .as_ref()
+            .or(attachment.recorded_ids().last());
+        let current = self.cache.nodes().get(&attachment.node).or(latest);
+        let old = attachment.recorded_ids().filter(|id| Some(*id) != current);
+        old.chain(current).collect()
     }
 
     /// The node IDs under which an attachment may have its disk. With none on record, its node's.

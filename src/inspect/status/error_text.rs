@@ -90,7 +90,7 @@ pub(super) fn shown(error: &VolumeError, volume: Option<&Volume>) -> String {
 mod tests {
     use super::*;
     use crate::cluster::api::{self, Request};
-    use crate::handler::Wait;
+    use crate::handler::{Peer, Wait};
 
     #[test]
     fn our_own_errors_are_understood() {
@@ -106,10 +106,11 @@ mod tests {
                 ErrorKind::NodeMissing,
             ),
             (
-                Wait::OldNode {
+                Wait::OldNode(Peer {
                     node: node(),
-                    attachment: name(),
-                }
+                    name: name(),
+                    uid: name(),
+                })
                 .to_string(),
                 ErrorKind::OldNode,
             ),

@@ -558,10 +558,11 @@ fn a_lease_is_as_old_as_the_api_server_says_whatever_its_holders_clock() {
 
 #[test]
 fn the_holder_that_the_attacher_waits_for_is_named_while_it_exists() {
-    let wait = crate::handler::Wait::OldNode {
+    let wait = crate::handler::Wait::OldNode(crate::handler::Peer {
         node: "n2".into(),
-        attachment: "va-n2".into(),
-    };
+        name: "va-n2".into(),
+        uid: "uid".into(),
+    });
     let waiting = || Case::failed(&wait.to_string());
     let of_another_pv =
         json!({"spec": {"source": {"persistentVolumeName": "twin"}}, "status": {"attached": true}});

@@ -55,7 +55,7 @@ async fn a_cycle_carries_every_field_and_releases_the_pv() -> Result<()> {
     let secret = json!({"namespace": "default", "name": w.name("key")});
     assert_eq!(
         record,
-        json!({"version": 1, "handle": "vol-a", "nodeIDs": ["id-n1"], "secret": secret})
+        json!({"version": 1, "uid": va["metadata"]["uid"], "handle": "vol-a", "nodeIDs": ["id-n1"], "secret": secret})
     );
 
     w.delete(PVS, "a").await?;

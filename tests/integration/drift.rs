@@ -76,6 +76,30 @@ async fn a_disk_that_was_pulled_is_published_again() -> Result<()> {
 }
 
 #[tokio::test]
+async fn a_disk_that_is_listed_on_another_machine_is_reported_and_not_published() -> Result<()> {
+    let w = attached_and_listed(&[]).await?;
+    w.driver.set_attached("vol-v3", "id-other", true);
+    pages(&w, 6).await?;
+    w.driver.set_attached("vol-v3", "id-n1", false);
+    w.first_sidecar()?.logged("on another machine").await?;
+    pages(&w, 9).await?;
+    assert_eq!(w.calls(), [""; 0]);
+    assert_eq!(w.status("v3").await?["attachError"], json!(null));
+    Ok(())
+}
+
+#[tokio::test]
+async fn a_listings_error_is_cut_for_the_log() -> Result<()> {
+    let w = attached_and_listed(&["-v=0"]).await?;
+    w.driver
+        .list_with(|_, _| Err(Status::internal("x".repeat(7000))));
+    let sidecar = w.first_sidecar()?;
+    sidecar.logged("The listing broke off").await?;
+    assert!(!sidecar.log().contains(&"x".repeat(4096)));
+    Ok(())
+}
+
+#[tokio::test]
 async fn repeated_entries_add_up() -> Result<()> {
     let w = attached_and_listed(&["--max-entries=0"]).await?;
     w.driver.list_with(|request, truth| {
@@ -154,6 +178,10 @@ async fn a_failed_repair_never_reports_detached() -> Result<()> {
 #[tokio::test]
 async fn the_error_of_a_repair_that_was_left_unfinished_does_not_stay() -> Result<()> {
     let w = World::new().await?;
+    w.driver.add_capabilities(&[
+        Capability::ListVolumes,
+        Capability::ListVolumesPublishedNodes,
+    ]);
     let first = w.start(&[])?;
     w.node("n1").await?;
     w.attach("a", "n1").await?;

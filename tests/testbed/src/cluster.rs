@@ -4,7 +4,7 @@ use std::fs;
 use std::io::Read;
 use std::path::{Path, PathBuf};
 use std::process::Command;
-use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow};
@@ -14,7 +14,7 @@ use tokio::sync::OnceCell;
 
 use crate::objects::{CLUSTER_ROLE_BINDINGS, CLUSTER_ROLES, SERVICE_ACCOUNTS};
 use crate::programs::{API_SERVER, CONTROLLER_MANAGER, ETCD, Program};
-use crate::{Api, Process, Scratch, User, free_port, until, until_within};
+use crate::{Api, Process, Scratch, Signal, User, free_port, until, until_within};
 
 const START_LIMIT: Duration = Duration::from_secs(240);
 
@@ -38,7 +38,7 @@ pub struct Cluster {
     salt: u128,
     controller_manager: Option<Process>,
     api_server: Mutex<Option<Process>>,
-    etcd: Process,
+    etcd: Mutex<Arc<Process>>,
     dir: Scratch,
 }
 
@@ -65,7 +65,7 @@ impl Cluster {
             salt: u128::from_le_bytes(salt),
             controller_manager: None,
             api_server: Mutex::default(),
-            etcd: start_etcd(&dir, &etcd_url)?,
+            etcd: Mutex::new(start_etcd(&dir, &etcd_url)?.into()),
             etcd_url,
             dir,
         };
@@ -206,13 +206,28 @@ impl Cluster {
             &self.dir,
         )?;
         until_within(START_LIMIT, "kube-apiserver is ready", async || {
-            self.etcd.ensure_running()?;
+            self.etcd().ensure_running()?;
             server.ensure_running()?;
             Ok(self.is_ready().await.unwrap_or(false))
         })
         .await?;
         *self.api_server() = Some(server);
         Ok(())
+    }
+
+    /// Stops the control plane, gives etcd's data folder to `meanwhile`, and starts it again.
+    pub async fn restart_etcd(&self, meanwhile: impl FnOnce(&Path) -> Result<()>) -> Result<()> {
+        self.stop_api_server();
+        let etcd = self.etcd().clone();
+        etcd.signal(Signal::TERM)?;
+        etcd.exited().await?;
+        meanwhile(&self.dir.join("default.etcd"))?;
+        *self.etcd() = start_etcd(&self.dir, &self.etcd_url)?.into();
+        self.start_api_server().await
+    }
+
+    fn etcd(&self) -> MutexGuard<'_, Arc<Process>> {
+        self.etcd.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
     fn api_server(&self) -> MutexGuard<'_, Option<Process>> {

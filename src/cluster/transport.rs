@@ -7,7 +7,10 @@ mod dial;
 #[cfg(test)]
 mod tests;
 
-use std::time::Duration;
+use std::{
+    sync::{Arc, Mutex, PoisonError},
+    time::Duration,
+};
 
 use anyhow::Context;
 use bytes::Bytes;
@@ -19,7 +22,7 @@ use hyper_util::{
     rt::{TokioExecutor, TokioTimer},
 };
 use kube::client::ConfigExt;
-use tower::{BoxError, ServiceBuilder, util::BoxCloneSyncService};
+use tower::{BoxError, ServiceBuilder, service_fn, util::BoxCloneSyncService};
 
 pub(super) use self::dial::proxy_from_environment;
 use crate::fence::Fence;
@@ -27,6 +30,10 @@ use crate::fence::Fence;
 /// Takes requests that carry only a path and a query. Clones share one pool of connections.
 pub(crate) type Transport =
     BoxCloneSyncService<Request<Bytes>, Response<UnsyncBoxBody<Bytes, BoxError>>, BoxError>;
+
+/// A request's extension. It rises when a connection was found dead, and its fellows are suspect.
+#[derive(Clone, Copy)]
+pub struct Epoch(pub u64);
 
 const AGENT: &str = concat!("csi-attacher/", env!("CARGO_PKG_VERSION"));
 /// hyper would let each connection's buffer grow to 400 KiB. A reply's headers must fit.
@@ -43,11 +50,22 @@ pub(crate) fn connect(config: &kube::Config, fence: Option<Fence>) -> anyhow::Re
     let _ = rustls::crypto::ring::default_provider().install_default();
 
     let connector = dial::connector(config, fence.unwrap_or_else(Fence::open))?;
-    let client = Client::builder(TokioExecutor::new())
-        .pool_timer(TokioTimer::new())
-        .pool_idle_timeout(IDLE_TIMEOUT)
-        .http1_max_buf_size(BUFFER_BYTES)
-        .build::<_, Full<Bytes>>(connector);
+    let new_pool = move || {
+        Client::builder(TokioExecutor::new())
+            .pool_timer(TokioTimer::new())
+            .pool_idle_timeout(IDLE_TIMEOUT)
+            .http1_max_buf_size(BUFFER_BYTES)
+            .build::<_, Full<Bytes>>(connector.clone())
+    };
+    let pool = Arc::new(Mutex::new((0, new_pool())));
+    let client = service_fn(move |request: Request<Full<Bytes>>| {
+        let epoch = request.extensions().get().map_or(0, |Epoch(epoch)| *epoch);
+        let mut pool = pool.lock().unwrap_or_else(PoisonError::into_inner);
+        if epoch > pool.0 {
+            *pool = (epoch, new_pool());
+        }
+        pool.1.request(request)
+    });
     let auth = config
         .auth_layer()
         .context("cannot load the credentials for the API server")?;

@@ -85,6 +85,27 @@ async fn after_the_deadline_neither_a_pooled_nor_a_new_connection_sends() {
 }
 
 #[tokio::test]
+async fn a_higher_epoch_drops_the_pool_and_no_other_does() {
+    let (listener, address) = listen().await;
+    let config = config_for(&format!("server: 'http://{address}'")).await;
+    let transport = connect(&config, None).unwrap();
+    let mut open: Option<TcpStream> = None;
+    for (epoch, dials) in [(0, true), (0, false), (2, true), (2, false), (1, false)] {
+        let request = Request::get("/api").extension(Epoch(epoch));
+        let reply = transport
+            .clone()
+            .oneshot(request.body(Bytes::new()).unwrap());
+        let (reply, ()) = tokio::join!(reply, async {
+            if dials && let Some(mut old) = open.replace(listener.accept().await.unwrap().0) {
+                assert_eq!(old.read(&mut [0]).await.unwrap(), 0);
+            }
+            answer(open.as_mut().unwrap(), "200 OK").await;
+        });
+        assert_eq!(reply.unwrap().status(), 200);
+    }
+}
+
+#[tokio::test]
 async fn a_proxy_url_is_tunnelled_through_with_its_password() {
     let (proxy, address) = listen().await;
     let (_server, server) = listen().await;

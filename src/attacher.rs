@@ -55,7 +55,7 @@ async fn serve_and_operate(
 ) -> anyhow::Result<()> {
     let telemetry = Arc::new(Telemetry::new()?);
     telemetry.metrics.include_process()?;
-    let ports = Ports::open(&config).await?;
+    let ports = Ports::open(&config)?;
     let Some(endpoint) = config.http.clone() else {
         return operate(config, ports, telemetry, shutdown).await;
     };
@@ -79,13 +79,9 @@ pub(crate) struct Ports {
 }
 
 impl Ports {
-    async fn open(config: &Config) -> anyhow::Result<Self> {
-        // Like the Go sidecar, it never looks at KUBECONFIG or ~/.kube/config.
-        let cluster = match &config.kubeconfig {
-            Some(file) => kubeconfig::load(std::slice::from_ref(file), None).await?,
-            None => kubeconfig::of_this_pod()
-                .context("cannot load the pod's account; outside a cluster, pass --kubeconfig")?,
-        };
+    fn open(config: &Config) -> anyhow::Result<Self> {
+        let cluster = kubeconfig::of_sidecar(config.kubeconfig.as_deref())?;
+        let server = transport::Server::new(&cluster)?;
         let (fence, lease) = match &config.election {
             None => (Fence::open(), None),
             Some(election) => {
@@ -97,11 +93,11 @@ impl Ports {
                     .context("cannot read the hostname, which is the identity for the Lease")?;
                 (
                     Fence::closed(),
-                    Some((Api::new(transport::connect(&cluster, None)?), candidate)),
+                    Some((Api::new(server.connect(None)?), candidate)),
                 )
             }
         };
-        let api = Api::new(transport::connect(&cluster, Some(fence.clone()))?);
+        let api = Api::new(server.connect(Some(fence.clone()))?);
         Ok(Self {
             api,
             dial: socket::dialer(config.csi_address.clone(), fence.clone()),

@@ -3,9 +3,13 @@
 //! kube's own client buffers and retries out of our sight, which could outlast the Lease. This one
 //! does neither.
 
+mod credentials;
 mod dial;
+mod ecdsa;
+mod plugin;
 #[cfg(test)]
 mod tests;
+mod tls;
 
 use std::{
     sync::{Arc, Mutex, PoisonError},
@@ -14,74 +18,127 @@ use std::{
 
 use anyhow::Context;
 use bytes::Bytes;
-use http::{HeaderValue, Request, Response, header::USER_AGENT};
+use http::{
+    HeaderValue, Request, Response, StatusCode,
+    header::{AUTHORIZATION, USER_AGENT},
+};
 use http_body_util::{BodyExt, Full, combinators::UnsyncBoxBody};
-use hyper::body::Incoming;
 use hyper_util::{
     client::legacy::Client,
     rt::{TokioExecutor, TokioTimer},
 };
 use kube::client::ConfigExt;
+use rustls::ClientConfig;
 use tower::{BoxError, ServiceBuilder, service_fn, util::BoxCloneSyncService};
 
-pub(super) use self::dial::proxy_from_environment;
+#[cfg(test)]
+pub(super) use self::credentials::first_authorization;
+pub(crate) use self::credentials::log_in;
+use self::{
+    credentials::Credentials,
+    dial::{Connector, Route},
+};
+pub(super) use self::{credentials::data_or_file, dial::proxy_from_environment, tls::certificates};
+use super::api::Epoch;
 use crate::fence::Fence;
 
 /// Takes requests that carry only a path and a query. Clones share one pool of connections.
 pub(crate) type Transport =
     BoxCloneSyncService<Request<Bytes>, Response<UnsyncBoxBody<Bytes, BoxError>>, BoxError>;
 
-/// A request's extension. It rises when a connection was found dead, and its fellows are suspect.
-#[derive(Clone, Copy)]
-pub struct Epoch(pub u64);
-
 const AGENT: &str = concat!("csi-attacher/", env!("CARGO_PKG_VERSION"));
 /// hyper would let each connection's buffer grow to 400 KiB. A reply's headers must fit.
 const BUFFER_BYTES: usize = 16 * 1024;
 const IDLE_TIMEOUT: Duration = Duration::from_secs(90);
 
-/// Builds a pool of its own. With a fence, no byte reaches the network once that has expired.
-pub(crate) fn connect(config: &kube::Config, fence: Option<Fence>) -> anyhow::Result<Transport> {
-    // An error means that an embedder has chosen a provider, which is as good.
-    #[allow(
-        deprecated,
-        reason = "ring has no post-quantum key exchange, but is far smaller"
-    )]
-    let _ = rustls::crypto::ring::default_provider().install_default();
+/// An API server, and the credentials that all pools to it share.
+pub(crate) struct Server<'a> {
+    config: &'a kube::Config,
+    credentials: Credentials,
+}
 
-    let connector = dial::connector(config, fence.unwrap_or_else(Fence::open))?;
-    let new_pool = move || {
-        Client::builder(TokioExecutor::new())
-            .pool_timer(TokioTimer::new())
-            .pool_idle_timeout(IDLE_TIMEOUT)
-            .http1_max_buf_size(BUFFER_BYTES)
-            .build::<_, Full<Bytes>>(connector.clone())
-    };
-    let pool = Arc::new(Mutex::new((0, new_pool())));
-    let client = service_fn(move |request: Request<Full<Bytes>>| {
-        let epoch = request.extensions().get().map_or(0, |Epoch(epoch)| *epoch);
-        let mut pool = pool.lock().unwrap_or_else(PoisonError::into_inner);
-        if epoch > pool.0 {
-            *pool = (epoch, new_pool());
-        }
-        pool.1.request(request)
-    });
-    let auth = config
-        .auth_layer()
-        .context("cannot load the credentials for the API server")?;
-    let service = ServiceBuilder::new()
-        .map_request(|mut request: Request<Bytes>| {
-            let agent = HeaderValue::from_static(AGENT);
-            request.headers_mut().entry(USER_AGENT).or_insert(agent);
-            request.map(Full::new)
+/// For a caller that needs only one pool.
+pub(crate) fn connect(config: &kube::Config, fence: Option<Fence>) -> anyhow::Result<Transport> {
+    Server::new(config)?.connect(fence)
+}
+
+impl<'a> Server<'a> {
+    pub fn new(config: &'a kube::Config) -> anyhow::Result<Self> {
+        let credentials =
+            Credentials::new(config).context("cannot load the credentials for the API server")?;
+        Ok(Self {
+            config,
+            credentials,
         })
-        .map_response(|response: Response<Incoming>| {
-            response.map(|body| body.map_err(BoxError::from).boxed_unsync())
-        })
-        .layer(config.base_uri_layer())
-        .option_layer(auth)
-        .layer(config.extra_headers_layer()?)
-        .map_err(BoxError::from)
-        .service(client);
-    Ok(BoxCloneSyncService::new(service))
+    }
+
+    /// Builds a pool of its own. With a fence, no byte reaches the network once that has expired.
+    pub fn connect(&self, fence: Option<Fence>) -> anyhow::Result<Transport> {
+        let pool = Arc::new(Mutex::new(Pool {
+            route: Route::new(self.config, fence.unwrap_or_else(Fence::open))?,
+            epoch: 0,
+            open: None,
+        }));
+        let credentials = self.credentials.clone();
+        let send = service_fn(move |request| send(request, credentials.clone(), pool.clone()));
+        let service = ServiceBuilder::new()
+            .layer(self.config.base_uri_layer())
+            .layer(self.config.extra_headers_layer()?)
+            .service(send);
+        Ok(Transport::new(service))
+    }
+}
+
+async fn send(
+    mut request: Request<Bytes>,
+    credentials: Credentials,
+    pool: Arc<Mutex<Pool>>,
+) -> Result<Response<UnsyncBoxBody<Bytes, BoxError>>, BoxError> {
+    let current = credentials.current().await?;
+    let headers = request.headers_mut();
+    headers
+        .entry(USER_AGENT)
+        .or_insert(HeaderValue::from_static(AGENT));
+    headers.extend(
+        current
+            .authorization
+            .clone()
+            .map(|value| (AUTHORIZATION, value)),
+    );
+    let epoch = request.extensions().get().map_or(0, |Epoch(epoch)| *epoch);
+    let reply = (pool.lock().unwrap_or_else(PoisonError::into_inner))
+        .client(epoch, &current.tls)
+        .request(request.map(Full::new));
+    let reply = reply.await?;
+    if reply.status() == StatusCode::UNAUTHORIZED {
+        current.refuse();
+    }
+    Ok(reply.map(|body| body.map_err(BoxError::from).boxed_unsync()))
+}
+
+type HttpClient = Client<Connector, Full<Bytes>>;
+
+struct Pool {
+    route: Route,
+    /// The highest that a request has carried.
+    epoch: u64,
+    open: Option<(Arc<ClientConfig>, HttpClient)>,
+}
+
+impl Pool {
+    /// A higher epoch or a new certificate drops all connections. Requests in flight keep theirs.
+    fn client(&mut self, epoch: u64, tls: &Arc<ClientConfig>) -> &HttpClient {
+        self.open
+            .take_if(|(old, _)| epoch > self.epoch || !Arc::ptr_eq(old, tls));
+        self.epoch = self.epoch.max(epoch);
+        let (_, client) = self.open.get_or_insert_with(|| {
+            let client = Client::builder(TokioExecutor::new())
+                .pool_timer(TokioTimer::new())
+                .pool_idle_timeout(IDLE_TIMEOUT)
+                .http1_max_buf_size(BUFFER_BYTES)
+                .build(self.route.connector(tls));
+            (tls.clone(), client)
+        });
+        client
+    }
 }

@@ -5,7 +5,10 @@ use std::{env, ffi::OsString, path::PathBuf};
 use anyhow::{Context, Result, ensure};
 
 use super::text::Kubectl;
-use crate::cluster::kubeconfig::{self, names};
+use crate::cluster::{
+    kubeconfig::{self, names},
+    transport,
+};
 
 #[derive(clap::Args)]
 #[command(next_help_heading = "Cluster")]
@@ -53,8 +56,8 @@ impl ClusterArgs {
                 found
             }
         };
-        let mut config = kubeconfig::load(&files, self.context.clone()).await?;
-        kubeconfig::log_in(&mut config.auth_info)
+        let mut config = kubeconfig::load(&files, self.context.clone())?;
+        transport::log_in(&mut config.auth_info)
             .with_context(|| format!("kubeconfig {}", names(&files)))?;
         Ok(Credentials {
             config,
@@ -64,7 +67,7 @@ impl ClusterArgs {
 
     fn in_pod(&self, missing: &[PathBuf]) -> Result<Credentials> {
         ensure!(
-            self.context.is_none() && env::var_os("KUBERNETES_SERVICE_HOST").is_some(),
+            self.context.is_none() && kubeconfig::is_in_pod(),
             "no kubeconfig at {}: pass --kubeconfig or set KUBECONFIG",
             names(missing),
         );

@@ -2,31 +2,79 @@
 //!
 //! kube's own loader is stricter than kubectl, and its errors quote the file, tokens included.
 
-mod login;
 #[cfg(test)]
 mod tests;
 
 use std::{
     env, fs,
+    net::Ipv6Addr,
     path::{Path, PathBuf},
 };
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
-use kube::config::{KubeConfigOptions, Kubeconfig, KubeconfigError};
-pub(crate) use login::log_in;
+use kube::config::{Kubeconfig, KubeconfigError};
 use serde_json::Value;
+use tracing::warn;
 
-use super::transport::proxy_from_environment;
+use super::transport::{certificates, data_or_file, proxy_from_environment};
 use crate::text::some_of;
 
-/// A token file or an exec plugin is left to kube, which refreshes them. See [`log_in`].
-pub(crate) async fn load(files: &[PathBuf], context: Option<String>) -> Result<kube::Config> {
-    let config = resolve(merge(files)?, context).await;
-    config.with_context(|| format!("kubeconfig {}", names(files)))
+const POD_ACCOUNT: &str = "/var/run/secrets/kubernetes.io/serviceaccount";
+
+/// The files of tokens and certificates are left to the transport, which follows their changes.
+pub(crate) fn load(files: &[PathBuf], context: Option<String>) -> Result<kube::Config> {
+    resolve(merge(files)?, context).with_context(|| format!("kubeconfig {}", names(files)))
+}
+
+/// Like the Go sidecar, it never looks at KUBECONFIG or ~/.kube/config.
+pub(crate) fn of_sidecar(file: Option<&Path>) -> Result<kube::Config> {
+    if let Some(file) = file
+        && let Some(config) = selected_by(file, is_in_pod())?
+    {
+        return Ok(config);
+    }
+    of_this_pod().context("cannot load the pod's account; outside a cluster, pass --kubeconfig")
+}
+
+/// In a pod, client-go passes over a kubeconfig that selects nothing.
+fn selected_by(file: &Path, in_pod: bool) -> Result<Option<kube::Config>> {
+    let kubeconfig = merge(&[file.into()])?;
+    if in_pod && kubeconfig.current_context.is_none() {
+        warn!("The kubeconfig has no current-context: using the pod's account");
+        return Ok(None);
+    }
+    let config = resolve(kubeconfig, None).map(Some);
+    config.with_context(|| format!("kubeconfig {}", file.display()))
+}
+
+pub(crate) fn is_in_pod() -> bool {
+    env::var_os("KUBERNETES_SERVICE_HOST").is_some()
 }
 
 pub(crate) fn of_this_pod() -> Result<kube::Config> {
-    with_proxy(kube::Config::incluster()?, None)
+    let variable = |name| env::var(name).context(name);
+    let (host, port) = (
+        variable("KUBERNETES_SERVICE_HOST")?,
+        variable("KUBERNETES_SERVICE_PORT")?,
+    );
+    of_account(Path::new(POD_ACCOUNT), &host, &port)
+}
+
+/// A projected volume may hold only the token.
+pub(super) fn of_account(folder: &Path, host: &str, port: &str) -> Result<kube::Config> {
+    let url = match host.parse::<Ipv6Addr>() {
+        Ok(_) => format!("https://[{host}]:{port}"),
+        Err(_) => format!("https://{host}:{port}"),
+    };
+    // Replicas on one host recognize each other by this URL, so its spelling must not change.
+    let url = url.trim_end_matches(":443");
+    let mut config = kube::Config::new(url.parse().with_context(|| url.to_owned())?);
+    config.auth_info.token_file = Some(folder.join("token").display().to_string());
+    config.root_cert_file = Some(folder.join("ca.crt")).filter(|file| file.exists());
+    if let Ok(namespace) = fs::read_to_string(folder.join("namespace")) {
+        config.default_namespace = namespace.trim().into();
+    }
+    with_proxy(config, None)
 }
 
 pub(crate) fn names(files: &[PathBuf]) -> String {
@@ -104,7 +152,7 @@ fn normalize(config: &Kubeconfig) -> Result<Kubeconfig> {
     Ok(config)
 }
 
-async fn resolve(kubeconfig: Kubeconfig, context: Option<String>) -> Result<kube::Config> {
+fn resolve(kubeconfig: Kubeconfig, context: Option<String>) -> Result<kube::Config> {
     let known: Vec<&str> = kubeconfig
         .contexts
         .iter()
@@ -127,41 +175,50 @@ async fn resolve(kubeconfig: Kubeconfig, context: Option<String>) -> Result<kube
             some_of(&known)
         );
     };
-    if let Some(user) = context
-        .context
+    let context = context.context.clone().unwrap_or_default();
+    let cluster = (kubeconfig.clusters.into_iter())
+        .find(|entry| entry.name == context.cluster)
+        .and_then(|entry| entry.cluster)
+        .with_context(|| format!("cannot find the cluster of context: {}", context.cluster))?;
+    let server = cluster
+        .server
         .as_ref()
-        .and_then(|context| context.user.as_ref())
-    {
-        let defined = kubeconfig
-            .auth_infos
-            .iter()
-            .any(|entry| &entry.name == user);
-        ensure!(
-            defined,
-            "context {name:?} names user {user:?}, who is not defined"
-        );
-    }
-    let cluster = context.context.as_ref().and_then(|context| {
-        kubeconfig
-            .clusters
-            .iter()
-            .find(|entry| entry.name == context.cluster)
-    });
-    let proxy = cluster.and_then(|entry| entry.cluster.as_ref()?.proxy_url.clone());
-    let options = KubeConfigOptions {
-        context: Some(name),
-        ..Default::default()
-    };
-    // Each of kube's messages repeats its source, so the chain is dropped.
-    let mut config = kube::Config::from_custom_kubeconfig(kubeconfig, &options)
-        .await
-        .map_err(|e| anyhow!("{e}"))?;
+        .context("its cluster has no server")?;
+    let mut config = kube::Config::new(server.parse().context("server is not a URL")?);
 
-    login::tidy_token(&mut config.auth_info)?;
-    with_proxy(config, proxy)
+    if let Some(user) = &context.user {
+        match kubeconfig
+            .auth_infos
+            .into_iter()
+            .find(|entry| &entry.name == user)
+        {
+            Some(entry) => config.auth_info = entry.auth_info.unwrap_or_default(),
+            // Such as `kubectl proxy`, which needs no user.
+            None if config.cluster_url.scheme_str() == Some("http") => {}
+            None => bail!("context {name:?} names user {user:?}, who is not defined"),
+        }
+    }
+    if let Some(exec) = config
+        .auth_info
+        .exec
+        .as_mut()
+        .filter(|exec| exec.provide_cluster_info)
+    {
+        exec.cluster = Some((&cluster).try_into()?);
+    }
+    let inline = cluster.certificate_authority_data.as_deref();
+    match data_or_file("certificate-authority", inline, &None)? {
+        Some(pem) => {
+            config.root_cert = Some(certificates(&pem).iter().map(|der| der.to_vec()).collect())
+        }
+        None => config.root_cert_file = cluster.certificate_authority.map(Into::into),
+    }
+    config.accept_invalid_certs = cluster.insecure_skip_tls_verify.unwrap_or_default();
+    config.tls_server_name = cluster.tls_server_name;
+    config.default_namespace = context.namespace.unwrap_or(config.default_namespace);
+    with_proxy(config, cluster.proxy_url)
 }
 
-/// kube mixes the environment in by rules that are not Go's.
 fn with_proxy(mut config: kube::Config, explicit: Option<String>) -> Result<kube::Config> {
     config.proxy_url = match explicit {
         Some(url) => Some(url.parse().context("proxy-url is not a URL")?),

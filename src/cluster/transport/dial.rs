@@ -1,21 +1,22 @@
 //! One connection to the API server: TCP, the fence, a proxy if there is one, then TLS.
 
-use std::{net::IpAddr, time::Duration};
+use std::{net::IpAddr, sync::Arc, time::Duration};
 
-use anyhow::{Context, bail};
+use anyhow::Context;
 use http::Uri;
 use hyper::rt::{Read, Write};
+use hyper_rustls::{DefaultServerNameResolver, FixedServerNameResolver, HttpsConnector};
 use hyper_util::{
     client::{
         legacy::connect::{
             Connected, Connection, HttpConnector,
             proxy::{SocksV5, Tunnel},
         },
-        proxy::matcher::Matcher,
+        proxy::matcher::{Intercept, Matcher},
     },
     rt::TokioIo,
 };
-use kube::client::ConfigExt;
+use rustls::{ClientConfig, pki_types::ServerName};
 use tokio::net::TcpStream;
 use tower::{BoxError, Service, ServiceExt, util::BoxCloneSyncService};
 
@@ -42,16 +43,46 @@ impl Connection for Box<dyn Link> {
     }
 }
 
-pub(super) fn connector(config: &kube::Config, fence: Fence) -> anyhow::Result<Connector> {
-    let mut connector = tcp(fence);
-    if let Some(proxy) = &config.proxy_url {
-        connector = through_proxy(connector, proxy, config)?;
+/// The way to the API server, which stays the same when certificates change.
+pub(super) struct Route {
+    fence: Fence,
+    proxy: Option<Intercept>,
+    server_name: Option<ServerName<'static>>,
+}
+
+impl Route {
+    pub fn new(config: &kube::Config, fence: Fence) -> anyhow::Result<Self> {
+        // The URL may hold a password, so no message repeats it.
+        let proxy = config.proxy_url.as_ref().map(|url| {
+            let matcher = Matcher::builder().all(url.to_string()).build();
+            let is_known = |proxy: &Intercept| {
+                matches!(
+                    proxy.uri().scheme_str(),
+                    Some("http" | "https" | "socks5" | "socks5h")
+                )
+            };
+            (matcher.intercept(&config.cluster_url).filter(is_known))
+                .context("the proxy's URL must start with http://, https:// or socks5://")
+        });
+        let server_name = config.tls_server_name.clone().map(ServerName::try_from);
+        Ok(Self {
+            fence,
+            proxy: proxy.transpose()?,
+            server_name: server_name.transpose().context("tls-server-name")?,
+        })
     }
-    let connector = tls(connector, config)?;
-    Ok(Connector::new(connector.map_future(|dialing| async {
-        let timed = tokio::time::timeout(DIAL_TIMEOUT, dialing).await;
-        timed.unwrap_or_else(|_| Err("the handshake with the API server timed out".into()))
-    })))
+
+    pub fn connector(&self, config: &Arc<ClientConfig>) -> Connector {
+        let mut connector = tcp(self.fence.clone());
+        if let Some(proxy) = &self.proxy {
+            connector = through_proxy(connector, proxy, config);
+        }
+        let connector = tls(connector, config, self.server_name.clone());
+        Connector::new(connector.map_future(|dialing| async {
+            let timed = tokio::time::timeout(DIAL_TIMEOUT, dialing).await;
+            timed.unwrap_or_else(|_| Err("the handshake with the API server timed out".into()))
+        }))
+    }
 }
 
 fn tcp(fence: Fence) -> Connector {
@@ -70,17 +101,24 @@ fn tcp(fence: Fence) -> Connector {
     }))
 }
 
-fn tls(inner: Connector, config: &kube::Config) -> anyhow::Result<Connector> {
-    let connector = config.rustls_https_connector_with_connector(inner);
-    Ok(boxed(connector.context("cannot set up TLS")?))
+/// Leaves an `http` URL alone.
+fn tls(
+    inner: Connector,
+    config: &Arc<ClientConfig>,
+    name: Option<ServerName<'static>>,
+) -> Connector {
+    boxed(HttpsConnector::new(
+        inner,
+        config.clone(),
+        false,
+        match name {
+            Some(name) => Arc::new(FixedServerNameResolver::new(name)),
+            None => Arc::new(DefaultServerNameResolver::default()),
+        },
+    ))
 }
 
-fn through_proxy(tcp: Connector, url: &Uri, config: &kube::Config) -> anyhow::Result<Connector> {
-    // The URL may hold a password, so no message repeats it.
-    let matcher = Matcher::builder().all(url.to_string()).build();
-    let Some(proxy) = matcher.intercept(&config.cluster_url) else {
-        bail!("the proxy's URL must start with http://, https:// or socks5://");
-    };
+fn through_proxy(tcp: Connector, proxy: &Intercept, config: &Arc<ClientConfig>) -> Connector {
     let address = proxy.uri().clone();
     let tunnel = |inner| {
         let tunnel = Tunnel::new(address.clone(), inner);
@@ -89,14 +127,9 @@ fn through_proxy(tcp: Connector, url: &Uri, config: &kube::Config) -> anyhow::Re
             None => tunnel,
         })
     };
-    Ok(match address.scheme_str() {
-        Some("http") => tunnel(tcp),
-        Some("https") => {
-            let mut for_proxy = config.clone();
-            for_proxy.tls_server_name = None;
-            tunnel(tls(tcp, &for_proxy)?)
-        }
-        Some("socks5" | "socks5h") => {
+    match address.scheme_str() {
+        Some("http" | "https") => tunnel(tls(tcp, config, None)),
+        _ => {
             let socks = SocksV5::new(address.clone(), tcp);
             boxed(
                 match proxy.raw_auth() {
@@ -106,8 +139,7 @@ fn through_proxy(tcp: Connector, url: &Uri, config: &kube::Config) -> anyhow::Re
                 .map_err(|error| format!("SOCKS proxy: {error}")),
             )
         }
-        _ => bail!("the proxy's URL must start with http://, https:// or socks5://"),
-    })
+    }
 }
 
 fn boxed<S>(connector: S) -> Connector

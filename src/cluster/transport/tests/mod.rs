@@ -1,6 +1,10 @@
-use std::{fs, net::SocketAddr};
+mod certificates;
+mod tokens;
+
+use std::{fs, net::SocketAddr, path::Path};
 
 use http::Uri;
+use serde_json::{Value, json};
 use tokio::{
     io::{AsyncReadExt, AsyncWriteExt},
     net::{TcpListener, TcpStream},
@@ -16,19 +20,49 @@ async fn listen() -> (TcpListener, SocketAddr) {
     (listener, address)
 }
 
-async fn load(text: &str) -> anyhow::Result<kube::Config> {
+fn load(text: &str) -> anyhow::Result<kube::Config> {
     let file = tempfile::NamedTempFile::new().unwrap();
     fs::write(&file, text).unwrap();
-    crate::cluster::kubeconfig::load(&[file.path().into()], None).await
+    crate::cluster::kubeconfig::load(&[file.path().into()], None)
 }
 
-async fn config_for(cluster: &str) -> kube::Config {
+fn config_for(cluster: &str) -> kube::Config {
     let text = format!(
         "current-context: c\ncontexts: [{{name: c, context: {{cluster: c, user: u}}}}]\n\
          users: [{{name: u, user: {{token: sesame}}}}]\n\
          clusters: [{{name: c, cluster: {{insecure-skip-tls-verify: true, {cluster}}}}}]"
     );
-    load(&text).await.unwrap()
+    load(&text).unwrap()
+}
+
+/// Paths are relative to the folder.
+fn config_in(folder: &Path, cluster: Value, user: Value) -> kube::Config {
+    let config = json!({
+        "current-context": "c",
+        "contexts": [{"name": "c", "context": {"cluster": "c", "user": "u"}}],
+        "clusters": [{"name": "c", "cluster": cluster}],
+        "users": [{"name": "u", "user": user}],
+    });
+    fs::write(folder.join("config"), config.to_string()).unwrap();
+    crate::cluster::kubeconfig::load(&[folder.join("config")], None).unwrap()
+}
+
+async fn let_files_age() {
+    tokio::time::pause();
+    tokio::time::advance(credentials::FRESH_FOR).await;
+    tokio::time::resume();
+}
+
+/// The reply's body as far as it came, or the error with its causes.
+async fn fetch(transport: &Transport, path: &str) -> Result<String, String> {
+    let request = Request::get(path).body(Bytes::new()).unwrap();
+    let reply = transport.clone().oneshot(request).await;
+    let mut reply = reply.map_err(|error| crate::text::with_causes(error.as_ref()))?;
+    let mut body = Vec::new();
+    while let Some(Ok(frame)) = reply.frame().await {
+        body.extend(frame.into_data().unwrap());
+    }
+    Ok(String::from_utf8(body).unwrap())
 }
 
 async fn get(transport: &Transport) -> Result<u16, BoxError> {
@@ -51,7 +85,7 @@ async fn answer(stream: &mut TcpStream, status: &str) -> String {
 #[tokio::test]
 async fn a_request_gets_the_base_path_and_credentials_and_a_429_is_not_retried() {
     let (listener, address) = listen().await;
-    let config = config_for(&format!("server: 'http://{address}/base'")).await;
+    let config = config_for(&format!("server: 'http://{address}/base'"));
     let transport = connect(&config, None).unwrap();
     let (status, head) = tokio::join!(get(&transport), async {
         answer(&mut listener.accept().await.unwrap().0, "429 Slow").await
@@ -66,7 +100,7 @@ async fn a_request_gets_the_base_path_and_credentials_and_a_429_is_not_retried()
 async fn after_the_deadline_neither_a_pooled_nor_a_new_connection_sends() {
     let (listener, address) = listen().await;
     let fence = Fence::closed();
-    let config = config_for(&format!("server: 'http://{address}'")).await;
+    let config = config_for(&format!("server: 'http://{address}'"));
     let transport = connect(&config, Some(fence.clone())).unwrap();
     let (status, mut pooled) = tokio::join!(get(&transport), async {
         let (mut stream, _) = listener.accept().await.unwrap();
@@ -87,7 +121,7 @@ async fn after_the_deadline_neither_a_pooled_nor_a_new_connection_sends() {
 #[tokio::test]
 async fn a_higher_epoch_drops_the_pool_and_no_other_does() {
     let (listener, address) = listen().await;
-    let config = config_for(&format!("server: 'http://{address}'")).await;
+    let config = config_for(&format!("server: 'http://{address}'"));
     let transport = connect(&config, None).unwrap();
     let mut open: Option<TcpStream> = None;
     for (epoch, dials) in [(0, true), (0, false), (2, true), (2, false), (1, false)] {
@@ -110,7 +144,7 @@ async fn a_proxy_url_is_tunnelled_through_with_its_password() {
     let (proxy, address) = listen().await;
     let (_server, server) = listen().await;
     let cluster = format!("server: 'http://{server}', proxy-url: 'http://a:b@{address}'");
-    let transport = connect(&config_for(&cluster).await, None).unwrap();
+    let transport = connect(&config_for(&cluster), None).unwrap();
     let (status, head) = tokio::join!(get(&transport), async {
         let (mut stream, _) = proxy.accept().await.unwrap();
         let head = answer(&mut stream, "200 OK").await;

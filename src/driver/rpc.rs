@@ -4,7 +4,7 @@ use std::{num::NonZeroUsize, sync::Arc, time::Duration};
 
 use http::{Uri, uri::PathAndQuery};
 use tokio::time::{Instant, timeout};
-use tonic::{Code, client::Grpc};
+use tonic::{Code, client::Grpc, codec::CompressionEncoding};
 use tonic_prost::ProstCodec;
 use tracing::trace;
 
@@ -50,6 +50,7 @@ impl Rpc {
         request.set_timeout(self.timeout);
         let mut grpc =
             Grpc::with_origin(self.channel.clone(), Uri::from_static("http://localhost"))
+                .accept_compressed(CompressionEncoding::Gzip)
                 .max_decoding_message_size(MAX_REPLY);
         let exchange = async {
             grpc.ready()

@@ -91,8 +91,11 @@ fn explain(path: &Path, error: &io::Error) -> io::Error {
 
 #[cfg(test)]
 mod tests {
-    use std::{convert::Infallible, time::Duration};
+    use std::{convert::Infallible, io::Read, time::Duration};
 
+    use bytes::Bytes;
+    use flate2::{Compression, read::GzEncoder};
+    use http_body_util::Full;
     use hyper::{server::conn::http2, service::service_fn};
     use tokio::net::UnixListener;
 
@@ -120,5 +123,37 @@ mod tests {
             .err()
             .unwrap();
         assert!(error.to_string().contains("code = Internal"), "{error}");
+    }
+
+    #[tokio::test]
+    async fn a_reply_may_be_compressed_with_gzip() {
+        let folder = tempfile::tempdir().unwrap();
+        let path = folder.path().join("csi.sock");
+        let listener = UnixListener::bind(&path).unwrap();
+        let reply = service_fn(|request: http::Request<Incoming>| async move {
+            let message: &[u8] = match request.uri().path().rsplit('/').next() {
+                Some("GetPluginInfo") => b"\x0a\x06packed",
+                _ => b"",
+            };
+            let mut packed = Vec::new();
+            GzEncoder::new(message, Compression::fast())
+                .read_to_end(&mut packed)
+                .unwrap();
+            let length = u32::try_from(packed.len()).unwrap().to_be_bytes();
+            let frame = Bytes::from([&[1][..], &length, &packed].concat());
+            let ok = http::HeaderMap::from_iter([("grpc-status".parse().unwrap(), 0.into())]);
+            let body = Full::new(frame).with_trailers(async { Some(Ok(ok)) });
+            http::Response::builder()
+                .header("grpc-encoding", "gzip")
+                .body(body)
+        });
+        tokio::spawn(async move {
+            let io = TokioIo::new(listener.accept().await.unwrap().0);
+            http2::Builder::new(TokioExecutor::new())
+                .serve_connection(io, reply)
+                .await
+        });
+        let plugin = crate::driver::identify(&path, Duration::from_secs(60)).await;
+        assert_eq!(&*plugin.unwrap().name, "packed");
     }
 }

@@ -15,14 +15,15 @@ const INHERITED: &str = "\
     BtreeWatchCache CBORServingAndStorage ComponentFlagz ComponentStatusz \
     ConcurrentWatchObjectDecode ConsistentListFromCache ConstrainedImpersonation \
     CoordinatedLeaderElection DeclarativeValidation DeclarativeValidationBeta \
-    DeclarativeValidationTakeover DetectCacheInconsistency ListFromCacheSnapshot \
+    DeclarativeValidationTakeover DetectCacheInconsistency KMSv1 ListFromCacheSnapshot \
     ManifestBasedAdmissionControlConfig MutatingAdmissionPolicy NativeHistograms OpenAPIEnums \
     RemoteRequestHeaderUID ResilientWatchCacheInitialization RetryGenerateName \
     SeparateCacheWatchRPC ShardedListAndWatch SizeBasedListCostEstimate StorageVersionAPI \
     StorageVersionHash StreamingCollectionEncodingToJSON StreamingCollectionEncodingToProtobuf \
     StructuredAuthenticationConfiguration StructuredAuthenticationConfigurationEgressSelector \
     StructuredAuthenticationConfigurationJWKSMetrics TokenRequestServiceAccountUIDValidation \
-    UnknownVersionInteroperabilityProxy WatchCacheInitializationPostStartHook WatchList";
+    UnauthenticatedHTTP2DOSMitigation UnknownVersionInteroperabilityProxy \
+    WatchCacheInitializationPostStartHook WatchList";
 
 /// Checks every name, and says whether `errorCode` is to be written.
 pub(super) fn write_error_code(

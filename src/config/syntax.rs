@@ -35,6 +35,9 @@ pub(super) fn parse(args: Vec<OsString>) -> Result<Given, Refusal> {
         )?;
     }
     dropped.extend(args);
+    if let Some(refusal) = dropped.iter().find_map(|word| command(word)) {
+        return Err(refusal);
+    }
     if !dropped.is_empty() {
         given.warnings.push(format!(
             "Ignoring the arguments {dropped:?}: flags end at the first argument that is not one, \
@@ -42,6 +45,18 @@ pub(super) fn parse(args: Vec<OsString>) -> Result<Given, Refusal> {
         ));
     }
     Ok(given)
+}
+
+/// Go ignores stray words. Whoever types one of these does not want a second, live attacher.
+fn command(word: &str) -> Option<Refusal> {
+    match word.to_ascii_lowercase().as_str() {
+        "help" => Some(Refusal::Help),
+        "version" => Some(Refusal::Version),
+        name @ ("status" | "check") => Some(Refusal::Usage(format!(
+            "a command comes before its flags: csi-attacher {name} [flags]"
+        ))),
+        _ => None,
+    }
 }
 
 fn read_flag(

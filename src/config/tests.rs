@@ -133,7 +133,22 @@ fn a_retired_flag_changes_nothing_but_a_warning() {
             assert_eq!(given, config("-v=2"));
         }
     }
-    assert!(config("--feature-gates=WatchList=true").warnings[0].contains("WatchList"));
+    for gate in ["WatchList", "KMSv1", "UnauthenticatedHTTP2DOSMitigation"] {
+        assert!(config(&format!("--feature-gates={gate}=true")).warnings[0].contains(gate));
+    }
+}
+
+#[test]
+fn a_command_is_never_dropped_as_a_stray_word() {
+    for before in ["", "--csi-address /s", "--leader-election true", "-v=2 --"] {
+        assert_eq!(parse(&format!("{before} help")), Err(Refusal::Help));
+        assert_eq!(parse(&format!("{before} version")), Err(Refusal::Version));
+        for command in ["check", "status --watch", "Status"] {
+            let refusal = parse(&format!("{before} {command}")).unwrap_err();
+            assert!(matches!(&refusal, Refusal::Usage(text) if text.contains("before its flags")));
+        }
+    }
+    assert!(parse("--leader-election --leader-election-namespace status").is_ok());
 }
 
 #[test]

@@ -6,6 +6,7 @@ use std::{
     fs::OpenOptions,
     io::{self, Write},
     process::{self, ExitCode},
+    time::Duration,
 };
 
 use anyhow::Context;
@@ -27,6 +28,8 @@ use crate::{
 const VERSION: &str = env!("CARGO_PKG_VERSION");
 /// The kubelet shows this file's content in the pod's status.
 const TERMINATION_LOG: &str = "/dev/termination-log";
+/// How long an exit waits for a blocked log pipe. All work has ended by then.
+const LOG_PATIENCE: Duration = Duration::from_secs(5);
 
 /// The binary's `main`. Not part of the library's interface.
 #[doc(hidden)]
@@ -41,8 +44,14 @@ pub fn cli() -> ExitCode {
         Ok(config) => config,
         Err(ConfigError(refusal)) => return refuse(&program.to_string_lossy(), &refusal),
     };
-    logs::init(&config.logging);
-    match run_until_signal(config) {
+    if let Err(error) = logs::init(&config.logging) {
+        let _ = writeln!(
+            io::stderr(),
+            "error: cannot start the thread for logs: {error}"
+        );
+        return ExitCode::FAILURE;
+    }
+    let code = match run_until_signal(config) {
         Ok(()) => ExitCode::SUCCESS,
         Err(failure) => {
             let message = text::with_causes(failure.as_ref());
@@ -50,7 +59,9 @@ pub fn cli() -> ExitCode {
             leave_termination_message(&message);
             ExitCode::FAILURE
         }
-    }
+    };
+    logs::flush(LOG_PATIENCE);
+    code
 }
 
 /// Unlike `println!`, this survives a closed pipe.
@@ -85,7 +96,7 @@ fn run_until_signal(mut config: Config) -> anyhow::Result<()> {
         }
         Ok(run(config, shutdown).await?)
     });
-    // A DNS lookup that hangs must not delay the exit.
+    // A DNS lookup or an exec plugin that hangs must not delay the exit.
     runtime.shutdown_background();
     outcome
 }
@@ -104,6 +115,7 @@ fn first_signal() -> io::Result<impl Future<Output = ()>> {
             };
             let Some(sender) = sender.take() else {
                 error!(signal, "Exiting at once on a second signal");
+                logs::flush(logs::BRIEFLY);
                 process::exit(1);
             };
             info!(signal, "Shutting down");

@@ -11,26 +11,47 @@
 //! kube logs whole replies, Secrets among them.
 
 mod line;
+mod queue;
 #[cfg(test)]
 mod tests;
 
-use std::io::{self, Write};
+use std::{io, panic, sync::LazyLock, thread, time::Duration};
 
 use tracing::{Event, Level, Metadata, Subscriber, level_filters::LevelFilter, span};
 
-use self::line::Line;
+use self::{line::Line, queue::Queue};
 use crate::config::Logging;
 
 const CRATE: &str = "csi_attacher";
 const GRPC_TARGET: &str = "csi_attacher::grpc";
 
-/// Installs the process's subscriber, unless it has one.
-pub(crate) fn init(config: &Logging) {
+/// How long an exit that must be quick waits for its last lines.
+pub(crate) const BRIEFLY: Duration = Duration::from_millis(500);
+
+static QUEUE: LazyLock<Queue> = LazyLock::new(Queue::default);
+
+/// Installs the process's subscriber, unless it has one. Call [`flush`] before the exit.
+pub(crate) fn init(config: &Logging) -> io::Result<()> {
+    thread::Builder::new().name("logs".into()).spawn(|| {
+        loop {
+            QUEUE.write_to(&mut io::stderr());
+        }
+    })?;
+    let report = panic::take_hook();
+    panic::set_hook(Box::new(move |panic| {
+        flush(BRIEFLY);
+        report(panic);
+    }));
     let _ = tracing::subscriber::set_global_default(Logger {
         config: config.clone(),
-        // One write keeps a line whole. A closed stderr is no reason to stop attaching.
-        sink: |line: &str| drop(io::stderr().write_all(line.as_bytes())),
+        sink: |line: &str| QUEUE.push(line),
     });
+    Ok(())
+}
+
+/// Waits until every line is written, or gives up on a blocked pipe.
+pub(crate) fn flush(patience: Duration) {
+    QUEUE.flush(patience);
 }
 
 struct Logger<S> {

@@ -20,6 +20,7 @@ mod image;
 mod in_tree;
 mod install;
 mod leadership;
+mod log_pipe;
 mod outside;
 mod ownership;
 mod pods;

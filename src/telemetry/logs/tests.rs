@@ -81,6 +81,18 @@ fn json_has_klogs_keys_and_no_field_replaces_one() {
     assert_eq!(parsed.collect::<Vec<_>>(), expected);
 }
 
+#[test]
+fn a_full_queue_keeps_its_newest_lines_and_counts_the_rest() {
+    let (queue, mut written) = (Queue::default(), Vec::new());
+    let line = |number| format!("{number:1023}\n");
+    (0..2000).for_each(|number| queue.push(&line(number)));
+    queue.flush(Duration::from_millis(1));
+    let notice = logged("", || queue.write_to(&mut written)).concat();
+    let dropped = 2000 - queue::MAX_BYTES / 1024;
+    assert!(written == (dropped..2000).map(line).collect::<String>().as_bytes());
+    assert!(notice.ends_with(&format!("lines={dropped}\n")), "{notice}");
+}
+
 proptest! {
     #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), ..ProptestConfig::default() })]
 

@@ -1,0 +1,84 @@
+//! Lines on their way to stderr. Only the writer's thread ever waits for the pipe.
+
+use std::{
+    collections::VecDeque,
+    io::Write,
+    mem,
+    sync::{Condvar, Mutex, MutexGuard, PoisonError},
+    time::Duration,
+};
+
+use tracing::warn;
+
+/// The writer holds at most as much again.
+pub(super) const MAX_BYTES: usize = 512 << 10;
+
+#[derive(Default)]
+pub(super) struct Queue {
+    state: Mutex<State>,
+    changed: Condvar,
+}
+
+#[derive(Default)]
+struct State {
+    lines: VecDeque<Box<str>>,
+    bytes: usize,
+    dropped: u64,
+    is_writing: bool,
+}
+
+impl Queue {
+    /// When it is full the oldest lines go, since the last ones say why a process ended.
+    pub fn push(&self, line: &str) {
+        let mut state = self.lock();
+        while state.bytes + line.len() > MAX_BYTES
+            && let Some(oldest) = state.lines.pop_front()
+        {
+            state.bytes -= oldest.len();
+            state.dropped += 1;
+        }
+        state.bytes += line.len();
+        state.lines.push_back(line.into());
+        drop(state);
+        self.changed.notify_all();
+    }
+
+    /// Waits for lines, and writes all that there are.
+    pub fn write_to(&self, output: &mut impl Write) {
+        let filled = self
+            .changed
+            .wait_while(self.lock(), |state| state.lines.is_empty());
+        let writing = State {
+            is_writing: true,
+            ..State::default()
+        };
+        let taken = mem::replace(
+            &mut *filled.unwrap_or_else(PoisonError::into_inner),
+            writing,
+        );
+        if taken.dropped > 0 {
+            warn!(
+                lines = taken.dropped,
+                "Dropped log lines, because stderr was not read in time"
+            );
+        }
+        for line in taken.lines {
+            // One write keeps a line whole. A closed stderr is no reason to stop attaching.
+            let _ = output.write_all(line.as_bytes());
+        }
+        self.lock().is_writing = false;
+        self.changed.notify_all();
+    }
+
+    pub fn flush(&self, patience: Duration) {
+        let is_busy = |state: &mut State| state.is_writing || !state.lines.is_empty();
+        drop(
+            self.changed
+                .wait_timeout_while(self.lock(), patience, is_busy),
+        );
+    }
+
+    fn lock(&self) -> MutexGuard<'_, State> {
+        self.state.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}

@@ -28,5 +28,7 @@ ENTRYPOINT ["/disk-driver"]
 
 # No USER: like the Go image, it must open a socket that root owns.
 FROM scratch AS csi-attacher
+# For a kubeconfig that names no CA, because a public one signed the API server.
+COPY --from=build /etc/ssl/certs/ca-certificates.crt /etc/ssl/certs/
 COPY --from=build-sidecar /src/target/release/csi-attacher /csi-attacher
 ENTRYPOINT ["/csi-attacher"]

@@ -9,6 +9,7 @@ use std::process::Command;
 
 use anyhow::{Result, ensure};
 use mock_driver::Driver;
+use rustls::pki_types::{CertificateDer, pem::PemObject};
 use serde_json::{Value, json};
 use testbed::programs::Program;
 use testbed::{Scratch, Sidecar, User, build, is_root};
@@ -59,16 +60,22 @@ fn build_and_unpack(dir: &Scratch) -> Result<Value> {
 }
 
 #[test]
-fn the_image_holds_one_file_with_the_go_images_entry_point_and_no_user() -> Result<()> {
+fn the_image_holds_the_binary_and_cas_with_the_go_images_entry_point_and_no_user() -> Result<()> {
     let dir = Scratch::new()?;
     let image = build_and_unpack(&dir)?;
     assert_eq!(image["config"]["Entrypoint"], json!(["/csi-attacher"]));
     assert_eq!(image["config"]["User"], Value::Null);
     assert_eq!(image["os"], "linux");
-    let files: Vec<_> = fs::read_dir(dir.join("root"))?
+    let mut files: Vec<_> = fs::read_dir(dir.join("root"))?
         .map(|entry| entry.unwrap().file_name())
         .collect();
-    assert_eq!(files, ["csi-attacher"]);
+    files.sort();
+    assert_eq!(files, ["csi-attacher", "etc"]);
+    let mut roots = rustls::RootCertStore::empty();
+    for root in CertificateDer::pem_file_iter(dir.join("root/etc/ssl/certs/ca-certificates.crt"))? {
+        roots.add(root?)?;
+    }
+    assert!(roots.len() > 50, "only {} CAs", roots.len());
 
     output_of(
         image_command(&dir.join("again.tar"))?

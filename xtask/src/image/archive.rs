@@ -3,19 +3,25 @@
 use std::collections::BTreeMap;
 
 use anyhow::Result;
+use base64::{Engine, prelude::BASE64_STANDARD};
 use ring::digest::{SHA256, digest};
 use serde_json::{Value, json};
 
 const MANIFEST: &str = "application/vnd.oci.image.manifest.v1+json";
 
-/// An image whose one file, `/<name>`, is its entry point.
+/// An image of its entry point, `/<name>`, and a CA bundle.
 pub fn pack(name: &str, binary: &[u8], architecture: &str, tag: &str) -> Result<Vec<u8>> {
     let mut layout = Layout::default();
+    let bundle = ca_bundle();
+    let files: [(&str, &[u8], u32); _] = [
+        (name, binary, 0o755),
+        ("etc/", &[], 0o755),
+        ("etc/ssl/", &[], 0o755),
+        ("etc/ssl/certs/", &[], 0o755),
+        ("etc/ssl/certs/ca-certificates.crt", &bundle, 0o644),
+    ];
     // Not compressed: the tools that push an image do that.
-    let layer = layout.blob(
-        "application/vnd.oci.image.layer.v1.tar",
-        tar([(name, binary)], 0o755)?,
-    );
+    let layer = layout.blob("application/vnd.oci.image.layer.v1.tar", tar(files)?);
     // No user: like the Go image, it must open a socket that root owns.
     let config = json!({
         "os": "linux",
@@ -45,10 +51,23 @@ pub fn pack(name: &str, binary: &[u8], architecture: &str, tag: &str) -> Result<
         "manifest.json",
         &json!([{"Config": config.path, "Layers": [layer.path], "RepoTags": [tag]}]),
     );
-    tar(
-        layout.files.iter().map(|(path, bytes)| (&**path, &**bytes)),
-        0o644,
-    )
+    tar(layout
+        .files
+        .iter()
+        .map(|(path, bytes)| (&**path, &**bytes, 0o644)))
+}
+
+/// Mozilla's CAs in PEM. This machine's own bundle may hold private CAs, and would vary.
+fn ca_bundle() -> Vec<u8> {
+    let mut pem = Vec::new();
+    for certificate in webpki_root_certs::TLS_SERVER_ROOT_CERTS {
+        pem.extend(b"-----BEGIN CERTIFICATE-----\n");
+        for line in certificate.chunks(48) {
+            pem.extend(BASE64_STANDARD.encode(line).bytes().chain(*b"\n"));
+        }
+        pem.extend(b"-----END CERTIFICATE-----\n");
+    }
+    pem
 }
 
 #[derive(Default)]
@@ -79,11 +98,15 @@ impl Layout {
     }
 }
 
-fn tar<'a>(files: impl IntoIterator<Item = (&'a str, &'a [u8])>, mode: u32) -> Result<Vec<u8>> {
+/// Each entry is a path, its content and its mode. A folder's path ends in a slash.
+fn tar<'a>(files: impl IntoIterator<Item = (&'a str, &'a [u8], u32)>) -> Result<Vec<u8>> {
     let mut archive = tar::Builder::new(Vec::new());
-    for (path, bytes) in files {
+    for (path, bytes, mode) in files {
         let mut header = tar::Header::new_ustar();
-        header.set_entry_type(tar::EntryType::Regular);
+        header.set_entry_type(match path.ends_with('/') {
+            true => tar::EntryType::Directory,
+            false => tar::EntryType::Regular,
+        });
         header.set_size(bytes.len().try_into()?);
         header.set_mode(mode);
         header.set_uid(0);

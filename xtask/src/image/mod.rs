@@ -1,4 +1,4 @@
-//! `cargo xtask image`: an image of one static binary, made without a container engine.
+//! `cargo xtask image`: an image of one static binary and a CA bundle, made without a container engine.
 
 mod archive;
 mod binary;

@@ -21,9 +21,6 @@ impl Case<'_> {
                 Step::Rest
             });
         }
-        if self.progress.released {
-            return Ok(Step::Send(Errand::Release));
-        }
         let (handle, secret, volume) = match (self.record()?, &attachment.memory.orphan_of) {
             (Some(record), _) => match self
                 .cache

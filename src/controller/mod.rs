@@ -164,7 +164,7 @@ impl Controller {
 
     fn woke(&mut self) -> &mut Self {
         let last = std::mem::replace(&mut self.now, Instant::now());
-        self.was_frozen |= self.now > last + FROZEN && self.cache.attachments().is_listed();
+        self.was_frozen |= self.now > last + FROZEN;
         self
     }
 

@@ -122,7 +122,10 @@ impl Case<'_> {
     fn no_other_node_has(&self, volume: &Volume, node_id: &Name) -> Unless<()> {
         let is_repair = self.attachment.attached;
         let holder = self.peers(&volume.handle).find(|(_, peer)| {
-            let mut ids = self.ids_held_by(peer).chain(&peer.memory.claiming);
+            // A peer that is still getting its finalizer will itself wait for one that has it.
+            let claiming = peer.memory.claiming.as_ref();
+            let claiming = claiming.filter(|_| !self.attachment.has_finalizer);
+            let mut ids = self.ids_held_by(peer).chain(claiming);
             ids.any(|id| id != node_id)
                 && !peer.never_got_disk()
                 && (is_repair || !peer.memory.outwaited)

@@ -2,7 +2,10 @@
 //!
 //! A request that was sent is served even if its sender has died since.
 
-use std::{collections::BTreeSet, sync::Arc};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    sync::Arc,
+};
 
 use bytes::Bytes;
 use fastrand::Rng;
@@ -13,8 +16,8 @@ use serde_json::{Value, json};
 use tokio::sync::{mpsc, oneshot};
 
 use super::{
-    cluster::SECRET,
-    faults::Fault,
+    cluster::secret_data,
+    faults::{Fault, Twist},
     object::{Kind, Object},
     patch::{self, Rejection},
     rules::Sender,
@@ -27,20 +30,32 @@ const NOT_FOUND: Rejection = (404, "not found");
 /// Dropping its sender breaks the connection.
 pub enum Reply {
     Json(u16, String),
-    /// The last one completes a list of this kind, at this version.
+    /// A 429, with its `Retry-After`.
+    Throttled(u64),
+    /// The last one completes a list of this kind, at this revision.
     Page(String, Option<(Kind, u64)>),
     Watch(Kind, mpsc::UnboundedReceiver<Frame>),
 }
 
+/// What a paged list reads from.
+#[derive(Clone)]
+struct Snapshot {
+    revision: u64,
+    version: usize,
+    objects: Vec<Arc<Object>>,
+}
+
 pub struct Server {
     pub watch_delay: Millis,
-    delay: Millis,
+    pub delay: Millis,
+    pub is_restoring: bool,
+    /// A serial. What was sent before it died with the last server.
+    pub started: u64,
     /// A server may send fewer items than the limit.
     page_size: usize,
     down_until: Millis,
     secret_missing_until: Millis,
-    /// What each paged list reads from, and its version.
-    snapshots: Vec<(u64, Vec<Arc<Object>>)>,
+    snapshots: Vec<Snapshot>,
     events: BTreeSet<String>,
 }
 
@@ -50,6 +65,8 @@ impl Server {
             watch_delay: [2, 30, 300][rng.usize(..3)],
             delay: [2, 10, 60][rng.usize(..3)],
             page_size: [2, 500][rng.usize(..2)],
+            is_restoring: false,
+            started: 0,
             down_until: 0,
             secret_missing_until: 0,
             snapshots: Vec::new(),
@@ -87,15 +104,25 @@ impl World {
         let (reply, receiver) = oneshot::channel();
         let ([resource, name, part], method) = (route(&request), request.method());
         let name = if resource == "events" { "" } else { name };
-        self.trace
-            .note(format_args!("p{process} {method} {resource} {name} {part}"));
+        let slash = if part.is_empty() { "" } else { "/" };
+        let line = format!("{method} {resource}{slash}{part} {name}");
+        self.trace.note(format_args!("p{process} {line}"));
         self.count("requests");
         let (sender, is_write) = (self.sender(process), method != Method::GET);
         if is_write && resource != "leases" {
             self.rule_6_nothing_starts_past_the_renew_deadline(process, "a write");
             self.rule_7_no_secret_shows(&String::from_utf8_lossy(request.body()));
         }
-        let rejection = if self.strikes(Fault::Throttle, 30) {
+        if resource == "secrets" && self.strikes(Fault::VolumeRecreated, 12) {
+            // The Secret may then be another disk's by the time that it arrives.
+            self.recreate_volume();
+        }
+        let twist = self.twist(&line);
+        let rejection = if self.server.is_restoring {
+            None
+        } else if let Some(Twist::Refuse(code)) = twist {
+            Some((code, "refused by the script"))
+        } else if self.strikes(Fault::Throttle, 30) {
             Some((429, "too many requests"))
         } else if self.strikes(Fault::ServerError, 12) {
             Some(([500, 502, 503][self.rng.usize(..3)], "etcd is unwell"))
@@ -106,16 +133,23 @@ impl World {
         } else {
             None
         };
+        let (is_late, delay) = match twist {
+            Some(Twist::Late(delay)) => (true, delay..=delay),
+            Some(Twist::Slow(delay)) => (false, delay..=delay),
+            _ if is_write && self.strikes(Fault::AppliedLate, 10) => (true, 0..=2500),
+            _ => (false, 0..=self.api_delay()),
+        };
         if let Some(rejection) = rejection {
             self.answer(reply, rejected(rejection, ""));
-        } else if is_write && self.strikes(Fault::AppliedLate, 10) {
+        } else if let Some(Twist::Throttle(seconds)) = twist {
+            self.answer(reply, Reply::Throttled(seconds));
+        } else if is_late {
             self.answer(reply, rejected((504, "it may still be at work"), ""));
-            self.after(0..=2500, move |world| {
+            self.after(delay, move |world| {
                 world.serve(&sender, &request, true);
             });
         } else {
-            let delay = self.api_delay();
-            self.after(0..=delay, move |world| {
+            self.after(delay, move |world| {
                 let answer = world.serve(&sender, &request, reply.is_closed());
                 if let Some(answer) = answer.filter(|_| !world.strikes(Fault::ReplyLost, 12)) {
                     world.answer(reply, answer);
@@ -145,7 +179,8 @@ impl World {
         request: &Request<Bytes>,
         is_stray: bool,
     ) -> Option<Reply> {
-        if self.now() < self.server.down_until {
+        let server = &self.server;
+        if self.now() < server.down_until || server.is_restoring || sender.serial < server.started {
             return None;
         }
         let [resource, name, _] = route(request);
@@ -156,7 +191,10 @@ impl World {
             "leases" => self.serve_kind(Kind::Lease, sender, request, is_stray),
             "events" => self.write_event(name, request),
             "secrets" if self.now() >= self.server.secret_missing_until => {
-                let data = json!({ "token": ByteString(SECRET.into()) });
+                let namespace = request.uri().path().split('/').nth(4).unwrap_or_default();
+                let data = secret_data(namespace, name).into_iter();
+                let data = data.map(|(key, value)| (key, ByteString(value.into())));
+                let data: BTreeMap<_, _> = data.collect();
                 Ok(ok(&json!({ "metadata": { "name": name }, "data": data })))
             }
             _ => Err(NOT_FOUND),
@@ -186,7 +224,9 @@ impl World {
         let number = |key| parameter(request, key).and_then(|text| text.parse::<u64>().ok());
         let object = match (request.method(), kind) {
             (&Method::GET, _) if parameter(request, "watch").is_some() => {
-                let from = number("resourceVersion").ok_or((400, "no version"))?;
+                let from = parameter(request, "resourceVersion");
+                let from = from.and_then(|text| self.store.parse_version(text));
+                let from = from.ok_or((400, "no version"))?;
                 let length = 1000 * number("timeoutSeconds").unwrap_or(1800);
                 let frames = self.watch(sender.process, kind, from, length);
                 return Ok(Reply::Watch(kind, frames));
@@ -230,15 +270,23 @@ impl World {
         let (snapshot, from) = match token.and_then(|token| token.split_once('-')) {
             Some((snapshot, from)) => (snapshot.parse().unwrap(), from.parse().unwrap()),
             None => {
-                let objects = self.store.all(kind).cloned().collect();
-                self.server.snapshots.push((self.store.version, objects));
+                self.server.snapshots.push(Snapshot {
+                    revision: self.store.revision,
+                    version: self.store.version(),
+                    objects: self.store.all(kind).cloned().collect(),
+                });
                 (self.server.snapshots.len() - 1, 0)
             }
         };
-        let (version, objects) = self.server.snapshots[snapshot].clone();
-        if version < self.store.compacted {
+        let Snapshot {
+            revision,
+            version,
+            objects,
+        } = self.server.snapshots[snapshot].clone();
+        if version < self.store.compacted || revision < self.store.restored_at {
             return Err((410, "the continue token is too old"));
         }
+        let version = self.store.version_text(version);
         let to = objects.len().min(from + self.server.page_size);
         let items = &objects[from..to];
         items.iter().for_each(|item| self.show(process, item.born));
@@ -250,7 +298,7 @@ impl World {
         );
         Ok(Reply::Page(
             page,
-            token.is_none().then_some((kind, version)),
+            token.is_none().then_some((kind, revision)),
         ))
     }
 

@@ -6,29 +6,70 @@ use serde_json::{Value, json};
 
 use super::{
     faults::Fault,
-    object::{DRIVER, FINALIZER, Kind, MIGRATED_TO, NODE_ID, Object, Place},
+    object::{
+        DRIVER, FINALIZER, Kind, MIGRATED_TO, Meta, NODE_ID, Object, Place, RECORD,
+        is_our_finalizer,
+    },
     world::World,
 };
 
+/// Each Secret's value begins with this.
 pub const SECRET: &str = "hunter2";
 pub const MOUNT_PASSWORD: &str = "swordfish";
-const FOREIGN_FINALIZER: &str = "example.com/keep";
+pub const FOREIGN_FINALIZER: &str = "example.com/keep";
 
-#[derive(Clone, Copy)]
-pub struct Disk {
-    pub is_shared: bool,
-    pub has_secret: bool,
-    is_in_tree: bool,
+/// Namespaces and names.
+pub const SECRETS: [(&str, &str); 4] = [("a", "key"), ("a", "other"), ("b", "key"), ("b", "empty")];
+
+pub fn secret_data(namespace: &str, name: &str) -> BTreeMap<String, String> {
+    let entry = ("token".into(), format!("{SECRET}-{namespace}-{name}"));
+    BTreeMap::from_iter((name != "empty").then_some(entry))
 }
 
-#[derive(Default)]
+#[derive(Clone, Copy, Default)]
+pub struct Disk {
+    pub is_shared: bool,
+    pub secret: Option<(&'static str, &'static str)>,
+    pub is_in_tree: bool,
+}
+
+impl Disk {
+    /// What each call for it must carry.
+    pub fn secrets(&self) -> BTreeMap<String, String> {
+        let data = self
+            .secret
+            .map(|(namespace, name)| secret_data(namespace, name));
+        data.unwrap_or_default()
+    }
+}
+
+/// How far an earlier attacher had come with an attachment.
+#[derive(Clone, Copy, PartialEq, PartialOrd)]
+pub enum Stage {
+    Begun,
+    Published,
+    Attached,
+}
+
 pub struct Cluster {
+    pub driver: &'static str,
     /// By handle.
     pub disks: BTreeMap<String, Disk>,
     /// The machine behind each node's name, registered or not.
     pub nodes: BTreeMap<String, String>,
     /// The handle behind each volume's name, whether its PV exists or not.
-    volumes: BTreeMap<String, String>,
+    pub volumes: BTreeMap<String, String>,
+}
+
+impl Cluster {
+    pub fn new() -> Self {
+        Self {
+            driver: DRIVER,
+            disks: BTreeMap::new(),
+            nodes: BTreeMap::new(),
+            volumes: BTreeMap::new(),
+        }
+    }
 }
 
 impl World {
@@ -50,7 +91,7 @@ impl World {
             } else {
                 self.create_volume(&name);
                 if self.strikes(Fault::Inherited, 1) {
-                    self.inherit(&name);
+                    self.inherit_at_any_stage(&name);
                 }
             }
         }
@@ -70,7 +111,7 @@ impl World {
 
     pub fn register(&mut self, node: &str) {
         if let Some(id) = self.cluster.nodes.get(node) {
-            let spec = json!({ "drivers": [{ "name": DRIVER, "nodeID": id }] });
+            let spec = json!({ "drivers": [{ "name": self.cluster.driver, "nodeID": id }] });
             let known = self.store.get(Kind::Node, node).map(|it| Object::clone(it));
             let mut object = known.unwrap_or_else(|| Object::new(node, Value::Null));
             object.spec = spec.into();
@@ -82,7 +123,7 @@ impl World {
         let is_in_tree = volume != "inline" && self.strikes(Fault::InTree, 2);
         let disk = Disk {
             is_shared: self.one_in(3),
-            has_secret: !is_in_tree && self.one_in(2),
+            secret: (self.rng.choice(SECRETS)).filter(|_| !is_in_tree && !self.one_in(3)),
             is_in_tree,
         };
         let handle = format!("vol-{}", self.serial());
@@ -101,15 +142,16 @@ impl World {
         if disk.is_in_tree {
             spec["awsElasticBlockStore"] = json!({ "volumeID": format!("aws://zone/{handle}") });
         } else {
-            spec["csi"] = json!({ "driver": DRIVER, "volumeHandle": handle });
+            spec["csi"] = json!({ "driver": self.cluster.driver, "volumeHandle": handle });
         }
-        if disk.has_secret {
-            spec["csi"]["controllerPublishSecretRef"] = json!({ "namespace": "ns", "name": "key" });
+        if let Some((namespace, name)) = disk.secret {
+            let secret = json!({ "namespace": namespace, "name": name });
+            spec["csi"]["controllerPublishSecretRef"] = secret;
         }
         spec
     }
 
-    fn create_volume(&mut self, name: &str) {
+    pub fn create_volume(&mut self, name: &str) {
         if self.weather.stormy && self.store.get(Kind::Volume, name).is_none() {
             let handle = &self.cluster.volumes[name];
             let mut volume = Object::new(name, self.volume_spec(handle));
@@ -117,34 +159,71 @@ impl World {
                 let annotations = &mut volume.metadata.annotations;
                 annotations.insert(MIGRATED_TO.into(), DRIVER.into());
             }
+            if self.strikes(Fault::Copied, 3) {
+                volume.metadata.finalizers.push(FINALIZER.into());
+            }
             self.commit(Kind::Volume, volume);
         }
     }
 
-    /// An attachment as the Go sidecar leaves it, at any stage: with no record.
-    fn inherit(&mut self, volume: &str) -> Option<()> {
+    fn inherit_at_any_stage(&mut self, volume: &str) -> Option<()> {
         let node = self.any_node()?;
-        let name = self.attach(volume, &node)?;
-        let place = Place::new(&self.cluster.volumes[volume], &self.cluster.nodes[&node]);
-        let hold = |object: &mut Object| object.metadata.finalizers.push(FINALIZER.into());
-        self.edit(Kind::Volume, volume, hold);
-        let (is_published, is_written) = (!self.one_in(4), !self.one_in(4));
-        self.edit(Kind::Attachment, &name, |object| {
-            hold(object);
-            let annotations = &mut object.metadata.annotations;
-            annotations.insert(NODE_ID.into(), place.node_id.clone());
-            if is_published && is_written {
-                let metadata = json!({ "device": place.to_string() });
-                object.status = json!({ "attached": true, "attachmentMetadata": metadata });
+        let stages = [
+            Stage::Begun,
+            Stage::Published,
+            Stage::Attached,
+            Stage::Attached,
+        ];
+        let (stage, has_record) = (self.rng.choice(stages)?, self.one_in(4));
+        let name = self.inherit(volume, &node, stage, has_record)?;
+        self.one_in(4)
+            .then(|| self.delete(Kind::Attachment, &name))?
+    }
+
+    /// An attachment as the Go sidecar leaves it. With a record, which has no `uid`, it is as
+    /// csi-attacher 0.1 leaves it.
+    pub fn inherit(
+        &mut self,
+        volume: &str,
+        node: &str,
+        stage: Stage,
+        has_record: bool,
+    ) -> Option<String> {
+        let place = self.place_of(volume, node)?;
+        let mut metadata = Meta::default();
+        metadata.finalizers.push(FINALIZER.into());
+        (metadata.annotations).insert(NODE_ID.into(), place.node_id.clone());
+        if has_record {
+            let mut record =
+                json!({ "version": 1, "handle": place.handle, "nodeIDs": [place.node_id] });
+            if let Some((namespace, name)) = self.cluster.disks[&place.handle].secret {
+                record["secret"] = json!({ "namespace": namespace, "name": name });
             }
+            (metadata.annotations).insert(RECORD.into(), record.to_string());
+        }
+        let name = self.attach_with(volume, node, metadata)?;
+        self.edit(Kind::Volume, volume, |it| {
+            it.metadata.finalizers = vec![FINALIZER.into()]
         });
-        if is_published {
+        if stage >= Stage::Published {
             self.back_end.attached.insert(place.clone());
+        }
+        if stage == Stage::Attached {
+            let metadata = json!({ "device": place.to_string() });
+            let status = json!({ "attached": true, "attachmentMetadata": metadata });
+            self.edit(Kind::Attachment, &name, |it| it.status = status);
         }
         let born = self.store.get(Kind::Attachment, &name)?.born;
         self.ledger.inherit(born, place);
-        self.one_in(4)
-            .then(|| self.delete(Kind::Attachment, &name))?
+        Some(name)
+    }
+
+    fn place_of(&self, volume: &str, node: &str) -> Option<Place> {
+        let (handle, node_id) = (
+            self.cluster.volumes.get(volume)?,
+            self.cluster.nodes.get(node)?,
+        );
+        Some(Place::new(handle, node_id))
     }
 
     fn any(&mut self, kind: Kind) -> Option<Arc<Object>> {
@@ -156,8 +235,16 @@ impl World {
         self.rng.choice(self.cluster.nodes.keys()).cloned()
     }
 
-    /// Makes an attachment, unless its name is taken.
-    fn attach(&mut self, volume: &str, node: &str) -> Option<String> {
+    pub fn attach(&mut self, volume: &str, node: &str) -> Option<String> {
+        let metadata = match self.place_of(volume, node) {
+            Some(place) if self.strikes(Fault::Copied, 3) => self.any_copy(&place),
+            _ => Meta::default(),
+        };
+        self.attach_with(volume, node, metadata)
+    }
+
+    /// Makes an attachment with these finalizers and annotations, unless its name is taken.
+    pub fn attach_with(&mut self, volume: &str, node: &str, metadata: Meta) -> Option<String> {
         let name = format!("{volume}-{node}");
         if self.store.get(Kind::Attachment, &name).is_some() || !self.weather.stormy {
             return None;
@@ -169,10 +256,15 @@ impl World {
         } else {
             json!({ "persistentVolumeName": volume })
         };
-        let spec = json!({ "attacher": DRIVER, "nodeName": node, "source": source });
+        let spec = json!({ "attacher": self.cluster.driver, "nodeName": node, "source": source });
         let mut attachment = Object::new(&name, spec);
         attachment.status = json!({ "attached": false });
-        self.commit(Kind::Attachment, attachment);
+        attachment.metadata = Meta {
+            name: name.clone(),
+            ..metadata
+        };
+        let attachment = self.commit(Kind::Attachment, attachment);
+        self.note_new_attachment(&attachment);
         Some(name)
     }
 
@@ -216,29 +308,39 @@ impl World {
     }
 
     /// An operator removes our finalizer.
-    pub fn strip(&mut self, kind: Kind, object: &Object) {
-        self.edit(kind, object.name(), |object| {
-            object.metadata.finalizers.retain(|name| name != FINALIZER);
+    pub fn strip(&mut self, kind: Kind, name: &str) -> Option<()> {
+        let object = self.store.get(kind, name);
+        let object = object.filter(|it| it.has_our_finalizer())?.clone();
+        self.edit(kind, name, |object| {
+            object
+                .metadata
+                .finalizers
+                .retain(|it| !is_our_finalizer(it));
         });
-        self.note_strip(kind, object);
+        self.note_strip(kind, &object);
+        Some(())
     }
 
-    fn force_delete(&mut self, kind: Kind, object: &Object) {
-        self.delete(kind, object.name());
-        self.remove_foreign_finalizer(kind, object.name());
-        self.strip(kind, object);
+    pub fn force_delete(&mut self, kind: Kind, name: &str) {
+        self.delete(kind, name);
+        self.remove_foreign_finalizer(kind, name);
+        self.strip(kind, name);
     }
 
     pub fn force_delete_attachment(&mut self) -> Option<()> {
         let attachment = self.any(Kind::Attachment)?;
-        self.force_delete(Kind::Attachment, &attachment);
+        self.force_delete(Kind::Attachment, attachment.name());
         Some(())
+    }
+
+    pub fn strip_attachment(&mut self) -> Option<()> {
+        let attachment = self.any(Kind::Attachment)?;
+        self.strip(Kind::Attachment, attachment.name())
     }
 
     pub fn strip_volume(&mut self) -> Option<()> {
         let volume = self.any(Kind::Volume)?;
-        self.strip(Kind::Volume, &volume);
-        Some(())
+        self.strip(Kind::Volume, volume.name())
     }
 
     pub fn delete_volume(&mut self) -> Option<()> {
@@ -250,7 +352,7 @@ impl World {
 
     pub fn force_delete_volume(&mut self) -> Option<()> {
         let volume = self.any(Kind::Volume)?;
-        self.force_delete(Kind::Volume, &volume);
+        self.force_delete(Kind::Volume, volume.name());
         if self.one_in(2) {
             self.after(0..=5000, move |world| world.create_volume(volume.name()));
         }
@@ -260,9 +362,10 @@ impl World {
     /// The name comes back for another disk.
     pub fn recreate_volume(&mut self) -> Option<()> {
         let volume = self.any(Kind::Volume)?;
-        self.force_delete(Kind::Volume, &volume);
+        self.force_delete(Kind::Volume, volume.name());
         self.new_disk(volume.name());
-        self.after(0..=500, move |world| world.create_volume(volume.name()));
+        let latest = [0, 500][self.rng.usize(..2)];
+        self.after(0..=latest, move |world| world.create_volume(volume.name()));
         Some(())
     }
 
@@ -299,8 +402,17 @@ impl World {
         let users = self.store.ours().filter(|it| it.node_name() == old);
         for user in users.cloned().collect::<Vec<_>>() {
             let (volume, new) = (volume_of(&user).to_owned(), new.clone());
+            let mut old_goes = 0..=1200;
+            if self.strikes(Fault::AttachmentStripped, 1) {
+                // The new attachment has the disk by then, and is not sure to unpublish it.
+                let heir = format!("{volume}-{new}");
+                self.after(1500..=2000, move |world| {
+                    world.strip(Kind::Attachment, &heir);
+                });
+                old_goes = 1800..=3000;
+            }
             self.after(0..=600, move |world| drop(world.attach(&volume, &new)));
-            self.after(0..=1200, move |world| {
+            self.after(old_goes, move |world| {
                 world.delete(Kind::Attachment, user.name());
             });
         }
@@ -327,7 +439,7 @@ impl World {
         Some(())
     }
 
-    fn remove_foreign_finalizer(&mut self, kind: Kind, name: &str) {
+    pub fn remove_foreign_finalizer(&mut self, kind: Kind, name: &str) {
         self.edit(kind, name, |object| {
             let finalizers = &mut object.metadata.finalizers;
             finalizers.retain(|name| name != FOREIGN_FINALIZER);

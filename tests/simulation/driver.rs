@@ -18,8 +18,8 @@ use tokio::sync::oneshot;
 use tonic::{Code, Status};
 
 use super::{
-    faults::Fault,
-    object::{DRIVER, Place},
+    faults::{Fault, Twist},
+    object::Place,
     world::{Millis, World},
 };
 
@@ -27,6 +27,13 @@ pub enum Answer {
     Message(Vec<u8>),
     /// An OK to Publish that the status has room for, and the attachments that it may be for.
     Published(Vec<u8>, Vec<u64>),
+    /// A page of a listing, and the places that it shows.
+    Listed {
+        message: Vec<u8>,
+        places: Vec<Place>,
+        is_first: bool,
+        is_last: bool,
+    },
     Capabilities(Vec<u8>, bool),
     Error(Status),
 }
@@ -46,7 +53,7 @@ pub struct Call {
     pub process: usize,
     pub place: Place,
     pub is_publish: bool,
-    pub has_secret: bool,
+    pub secrets: BTreeMap<String, String>,
     /// The attachments that it may be for.
     pub owners: Vec<u64>,
     /// Its secrets and mount options, which errors repeat.
@@ -68,9 +75,10 @@ pub struct BackEnd {
     pub machines: BTreeSet<String>,
     pub calls: BTreeMap<u64, Call>,
     pub lists: bool,
+    pub gives_no_context: bool,
     /// Takes one call at a time for a disk, whatever the machine.
     locks_disks: bool,
-    delay: Millis,
+    pub delay: Millis,
 }
 
 impl BackEnd {
@@ -80,6 +88,7 @@ impl BackEnd {
             machines: BTreeSet::new(),
             calls: BTreeMap::new(),
             lists: rng.bool(),
+            gives_no_context: false,
             locks_disks: rng.bool(),
             delay: [5, 100, 900][rng.usize(..3)],
         }
@@ -108,9 +117,9 @@ impl World {
             process,
             place: Place::new(handle, node_id),
             is_publish: false,
-            has_secret: !secrets.is_empty(),
             owners: Vec::new(),
             carried: format!("{secrets:?}"),
+            secrets,
             is_at_work: false,
             reply: None,
         };
@@ -154,7 +163,12 @@ impl World {
                 csi::ProbeResponse { ready }.encode_to_vec()
             }
             "GetPluginInfo" => csi::GetPluginInfoResponse {
-                name: if plugin.is_renamed { "other" } else { DRIVER }.into(),
+                name: if plugin.is_renamed {
+                    "other"
+                } else {
+                    self.cluster.driver
+                }
+                .into(),
                 ..Default::default()
             }
             .encode_to_vec(),
@@ -187,7 +201,8 @@ impl World {
     fn begin_call(&mut self, mut call: Call) {
         let (process, place) = (call.process, &call.place);
         let verb = ["Unpublish", "Publish"][usize::from(call.is_publish)];
-        self.trace.note(format_args!("p{process} {verb} {place}"));
+        let line = format!("{verb} {place}");
+        self.trace.note(format_args!("p{process} {line}"));
         self.count(verb);
         self.check_call(&mut call);
         let overlaps = self.back_end.calls.values().any(|other| {
@@ -197,6 +212,8 @@ impl World {
         let refusal = if overlaps {
             self.count("overlaps aborted");
             Some(Code::Aborted)
+        } else if let Some(Twist::Fail(code)) = self.twist(&line) {
+            Some(code)
         } else if call.is_publish && self.strikes(Fault::NodeFull, 5) {
             Some(Code::ResourceExhausted)
         } else {
@@ -242,6 +259,9 @@ impl World {
             Answer::Error(Status::new(code, text))
         } else if call.is_publish {
             let mut publish_context = BTreeMap::from([("device".into(), place.to_string())]);
+            if self.back_end.gives_no_context {
+                publish_context.clear();
+            }
             let is_huge = self.strikes(Fault::HugeContext, 12);
             if is_huge {
                 publish_context.insert("padding".into(), "x".repeat(256 << 10));
@@ -280,6 +300,7 @@ impl World {
         self.count("ListVolumes");
         let request = csi::ListVolumesRequest::decode(message).unwrap();
         let (token, limit) = (request.starting_token, request.max_entries as usize);
+        let is_first = token.is_empty();
         let rest = self.back_end.attached.iter();
         let mut places: Vec<&Place> = rest.filter(|place| place.to_string() > token).collect();
         places.sort_by_key(|place| place.to_string());
@@ -290,7 +311,8 @@ impl World {
         }
         let entry = |place: &Place| Entry {
             volume: Some(csi::Volume {
-                volume_id: place.handle.clone(),
+                // As GCE's driver lists what a translated handle leaves open.
+                volume_id: place.handle.replace("UNSPECIFIED", "known"),
                 ..Default::default()
             }),
             status: Some(VolumeStatus {
@@ -310,7 +332,16 @@ impl World {
                 _ => page.entries.clear(),
             }
         }
-        Answer::Message(page.encode_to_vec())
+        let shown = |entry: &Entry| {
+            let (volume, status) = (entry.volume.as_ref()?, entry.status.as_ref()?);
+            Some(Place::new(&volume.volume_id, &status.published_node_ids[0]))
+        };
+        Answer::Listed {
+            message: page.encode_to_vec(),
+            places: page.entries.iter().filter_map(shown).collect(),
+            is_first,
+            is_last: page.next_token.is_empty(),
+        }
     }
 
     pub fn drift(&mut self) -> Option<()> {

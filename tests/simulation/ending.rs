@@ -1,7 +1,9 @@
 //! After the storm, all that can finish must finish. Then everything is deleted, and must go.
 
 use super::{
+    faults::Fault,
     object::{Kind, MIGRATED_TO, Object, Place},
+    rules::Excuse,
     world::World,
 };
 
@@ -24,19 +26,33 @@ struct Stopwatch {
 impl World {
     pub fn calm_down(&mut self) {
         self.trace.note(format_args!("the faults stop"));
+        if self.strikes(Fault::NodeReplaced, 1) {
+            // No pod moves any more, so this one is replaced under its attachments.
+            self.after(0..=2000, |world| {
+                world.replace_node();
+            });
+        }
         self.weather.stormy = false;
         self.restore_plugins();
         for node in self.cluster.nodes.keys().cloned().collect::<Vec<_>>() {
             self.register(&node);
         }
-        self.await_no(
-            Self::unfinished,
-            Stopwatch::default(),
-            Self::delete_everything,
-        );
+        // What has rightly settled may still be repaired wrongly, so let a listing or two come.
+        self.after(4000..=8000, |world| {
+            world.await_no(
+                Self::unfinished,
+                Stopwatch::default(),
+                Self::delete_everything,
+            );
+        });
     }
 
     fn delete_everything(&mut self) {
+        if !self.back_end.lists {
+            for _ in 0..self.store.ours().filter(|it| self.has_no_disk(it)).count() {
+                self.excuse(Excuse::FellOff);
+            }
+        }
         self.trace.note(format_args!("everything is deleted"));
         let attachments = self.store.ours().map(|it| (Kind::Attachment, it.clone()));
         let volumes = self
@@ -48,20 +64,28 @@ impl World {
         for (kind, object) in objects {
             self.delete(kind, object.name());
         }
-        self.await_no(Self::leftover, Stopwatch::default(), |world| {
-            world.finished = true
-        });
+        self.await_no(Self::leftover, Stopwatch::default(), Self::finish);
+    }
+
+    fn finish(&mut self) {
+        for place in self.back_end.attached.clone() {
+            match self.ledger.leaks.get(&place) {
+                Some(excuse) => self.excuse(*excuse),
+                None => self.fail(format!("rule 10: nobody unpublished {place}")),
+            }
+        }
+        self.finished = true;
     }
 
     fn await_no(&mut self, test: Test, mut watch: Stopwatch, then: fn(&mut Self)) {
-        self.give_up_on_orphans();
+        self.give_up_on_the_unknowable();
         let Some(complaint) = test(self) else {
             return then(self);
         };
-        let has_excuse = !self.has_an_informed_leader()
+        let is_busy = self.informed_leader().is_none()
             || !self.back_end.calls.is_empty()
             || complaint.starts_with(NOT_REPAIRED);
-        if has_excuse || complaint != watch.complaint {
+        if is_busy || complaint != watch.complaint {
             (watch.idle_seconds, watch.complaint) = (0, complaint);
         }
         if watch.seconds > PATIENCE || watch.idle_seconds > IDLE_PATIENCE {
@@ -72,27 +96,43 @@ impl World {
         self.after(1000..=1000, move |world| world.await_no(test, watch, then));
     }
 
-    fn has_an_informed_leader(&self) -> bool {
+    fn informed_leader(&self) -> Option<usize> {
         let mut alive = self.replicas.pods.iter().filter_map(|pod| pod.process);
-        alive.any(|id| {
-            let process = &self.replicas.processes[id];
-            let is_informed = [Kind::Attachment, Kind::Volume, Kind::Node]
-                .into_iter()
-                .all(|kind| process.known.has(kind, self.store.last_change(kind)));
-            self.holds_lease(id) && is_informed && !process.is_frozen && !process.is_stopping
+        alive.find(|id| {
+            let process = &self.replicas.processes[*id];
+            let is_able = !process.is_frozen && !process.is_stopping;
+            self.holds_lease(*id) && self.knows_all(*id) && is_able
         })
     }
 
-    /// With neither a PV nor a record, only an operator can help.
-    fn give_up_on_orphans(&mut self) {
-        let orphans = self.store.ours().filter(|it| {
-            let has_volume = self.volume_of(it).is_some();
-            let is_lost = it.has_our_finalizer() && it.record().is_none() && !has_volume;
-            self.ledger.orphans.contains(&it.born) && it.is_terminating() && is_lost
-        });
-        for orphan in orphans.cloned().collect::<Vec<_>>() {
-            self.strip(Kind::Attachment, &orphan);
+    /// Where nothing tells the leader which disk or machine to unpublish, only an operator can help.
+    fn give_up_on_the_unknowable(&mut self) {
+        let Some(leader) = self.informed_leader() else {
+            return;
+        };
+        let ours = self.store.ours();
+        let deleted = ours.filter(|it| it.is_terminating() && it.has_our_finalizer());
+        for attachment in deleted.cloned().collect::<Vec<_>>() {
+            let record = attachment.record();
+            let source = self.volume_of(&attachment).unwrap_or(&attachment);
+            let has_handle = record.is_some() || source.handle().is_some();
+            let has_node_id = record.is_some_and(|it| !it.node_ids.is_empty())
+                || self.store.get(Kind::Node, attachment.node_name()).is_some();
+            let excuse = match self.ledger.inherited(&attachment) {
+                Some(it) if !has_handle && self.is_orphan_to(leader, &attachment, &it.handle) => {
+                    Excuse::Orphan
+                }
+                None if !(has_handle && has_node_id) => Excuse::CopyWithoutSource,
+                _ => continue,
+            };
+            self.excuse(excuse);
+            self.strip(Kind::Attachment, attachment.name());
         }
+    }
+
+    fn has_no_disk(&self, attachment: &Object) -> bool {
+        let place = attachment.device().filter(|_| !attachment.is_terminating());
+        place.is_some_and(|place| !self.back_end.attached.contains(&place))
     }
 
     fn volume_of(&self, attachment: &Object) -> Option<&Object> {
@@ -127,9 +167,8 @@ impl World {
         }
         let place = attachment.device()?;
         let has_cause = self.ledger.drifted.contains(&place)
-            || !self.back_end.machines.contains(&place.node_id)
-            || self.ledger.orphans.contains(&attachment.born);
-        (!has_cause && !self.back_end.attached.contains(&place)).then_some("has no disk")
+            || !self.back_end.machines.contains(&place.node_id);
+        (!has_cause && self.has_no_disk(attachment)).then_some("has no disk")
     }
 
     /// Where an attachment's disk belongs, unless something rightly keeps it from there.
@@ -141,8 +180,10 @@ impl World {
         let is_contested = self.back_end.is_elsewhere(&place)
             || self.store.ours().any(|other| {
                 let may_hold = other.has_our_finalizer() || other.is_attached();
-                let is_orphan = self.ledger.orphans.contains(&other.born);
-                let is_rival = is_orphan || self.handle_of(other).as_ref() == Some(&handle);
+                // With no record, its disk may have to be guessed from its PV.
+                let guess = self.volume_of(other).filter(|_| other.record().is_none());
+                let is_rival = guess.and_then(Object::handle) == Some(&handle)
+                    || self.handle_of(other).as_ref() == Some(&handle);
                 other.born != attachment.born && !other.is_terminating() && may_hold && is_rival
             });
         let is_free = self.cluster.disks[&handle].is_shared || !is_contested;
@@ -154,13 +195,7 @@ impl World {
         if let Some(object) = objects.next() {
             return Some(format!("left over: {object}"));
         }
-        if let Some(call) = self.back_end.calls.values().next() {
-            return Some(format!("still called: {}", call.place));
-        }
-        let mut places = self.back_end.attached.iter();
-        let leak = places.find(|place| {
-            !self.ledger.abandoned.contains(&place.handle) && !self.ledger.denied.contains(place)
-        });
-        leak.map(|place| format!("leaked: {place}"))
+        let call = self.back_end.calls.values().next()?;
+        Some(format!("still called: {}", call.place))
     }
 }

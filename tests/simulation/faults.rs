@@ -3,8 +3,9 @@
 //! A seed turns on only some kinds, so that the common ones do not drown the rare ones.
 
 use fastrand::Rng;
+use tonic::Code;
 
-use super::world::World;
+use super::world::{Millis, World};
 
 macro_rules! faults {
     ($($fault:ident),* $(,)?) => {
@@ -24,14 +25,15 @@ macro_rules! faults {
 faults! {
     // The API server.
     ApiRestart, WatchLag, WatchDrop, WatchSilent, Compaction, Conflict, Throttle, ServerError,
-    SlowRequest, ReplyLost, PageCut, AppliedLate, EventsForbidden, SecretMissing,
+    SlowRequest, ReplyLost, PageCut, AppliedLate, EventsForbidden, SecretMissing, EtcdRestored,
+    OpaqueVersions,
     // The driver.
     Refusal, Hang, DoneButFailed, DriverRestart, OtherCapabilities, NoPublishCapability,
     DriverRenamed, NodeFull, HugeText, HugeContext, BrokenListing, Drift,
     // Kubernetes and its operators.
     VolumeLate, VolumeDeleted, VolumeForceDeleted, VolumeRecreated, VolumeStripped, NodeLate,
     NodeDeleted, NodeReplaced, NodeRenamed, DeletedDuringPublish, AttachmentForceDeleted,
-    NameReused, ForeignMetadata, SecondNode, Inherited, InTree,
+    AttachmentStripped, NameReused, ForeignMetadata, SecondNode, Inherited, Copied, InTree,
     // The attacher's processes.
     Crash, Sigterm, PodDeleted, Freeze, FreezeMidStep,
 }
@@ -41,6 +43,7 @@ type Incident = fn(&mut World) -> Option<()>;
 /// Faults that come by themselves. The others strike a request, a call or a step.
 const INCIDENTS: &[(Fault, Incident)] = &[
     (Fault::ApiRestart, World::restart_api_server),
+    (Fault::EtcdRestored, World::back_up_and_restore),
     (Fault::WatchLag, World::hold_watches_back),
     (Fault::WatchDrop, World::drop_watch),
     (Fault::WatchSilent, World::silence_watch),
@@ -59,12 +62,31 @@ const INCIDENTS: &[(Fault, Incident)] = &[
         Fault::AttachmentForceDeleted,
         World::force_delete_attachment,
     ),
+    (Fault::AttachmentStripped, World::strip_attachment),
     (Fault::ForeignMetadata, World::write_foreign_metadata),
     (Fault::Sigterm, World::terminate),
     (Fault::PodDeleted, World::delete_pod),
 ];
 
+/// A fault that a scripted case aims at chosen requests or calls.
+#[derive(Clone, Copy)]
+pub enum Twist {
+    /// With this HTTP status.
+    Refuse(u16),
+    /// A 429, with this many seconds in `Retry-After`.
+    Throttle(u64),
+    /// It is served after this long.
+    Slow(Millis),
+    /// A 504 at once, and it is served after this long all the same.
+    Late(Millis),
+    /// The driver refuses the call.
+    Fail(Code),
+}
+
+#[derive(Default)]
 pub struct Weather {
+    /// How a request or a call begins in the trace, what befalls it, and how many more times.
+    pub twists: Vec<(String, Twist, u32)>,
     kinds: Vec<Fault>,
     /// Multiplies the odds against each strike.
     mildness: u32,
@@ -79,6 +101,7 @@ impl Weather {
             kinds: kinds.filter(|_| rng.u32(..8) < share).collect(),
             mildness: rng.u32(1..=3),
             stormy: true,
+            twists: Vec::new(),
         }
     }
 }
@@ -88,6 +111,7 @@ impl World {
         let (flags, kinds) = (&self.replicas.flags, &self.weather.kinds);
         self.trace.note(format_args!("flags: {flags:?}"));
         self.trace.note(format_args!("faults: {kinds:?}"));
+        self.store.has_opaque_versions = self.strikes(Fault::OpaqueVersions, 1);
         self.populate();
         self.start_pods();
         let turns = self.rng.u32(15..60);
@@ -95,6 +119,9 @@ impl World {
     }
 
     fn storm(&mut self, turns: u32) {
+        if self.server.is_restoring {
+            return self.after(0..=1000, move |world| world.storm(turns));
+        }
         if turns == 0 {
             return self.calm_down();
         }
@@ -129,6 +156,14 @@ impl World {
             self.record(fault);
         }
         strikes
+    }
+
+    pub fn twist(&mut self, line: &str) -> Option<Twist> {
+        let mut twists = self.weather.twists.iter_mut();
+        let (_, twist, left) =
+            twists.find(|(start, _, left)| *left > 0 && line.starts_with(start))?;
+        *left -= 1;
+        Some(*twist)
     }
 
     pub fn strike_between_steps(&mut self) {

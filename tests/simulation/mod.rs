@@ -3,6 +3,7 @@
 //! A seed picks the flags, a small cluster, the kinds of [`faults`] and every delay. After a storm
 //! of work and faults, all must settle; then everything is deleted, and nothing may be left.
 //! [`rules`] watches from outside throughout. A failing seed is run again to print its trace.
+//! [`regressions`] puts the same models and rules to scripted cases.
 //!
 //! | Variable | Default | Meaning |
 //! | --- | --- | --- |
@@ -15,6 +16,7 @@
 //! ```
 
 mod api;
+mod backups;
 mod cluster;
 mod driver;
 mod ending;
@@ -27,6 +29,7 @@ mod regressions;
 mod replicas;
 mod rules;
 mod runner;
+mod script;
 mod store;
 mod world;
 
@@ -42,7 +45,7 @@ use std::{
     time::Instant,
 };
 
-use self::{faults::Fault, runner::run, world::Counts};
+use self::{faults::Fault, rules::Excuse, runner::run, world::Counts};
 
 const USUAL_SEEDS: u64 = 300;
 
@@ -51,7 +54,7 @@ fn every_seed_keeps_the_safety_rules_and_finishes() {
     let first = setting("SIM_SEED");
     let count = setting("SIM_SEEDS").unwrap_or(first.map_or(USUAL_SEEDS, |_| 1));
     let (first, started) = (first.unwrap_or(0), Instant::now());
-    let (counts, mut failures) = sweep(first..first + count);
+    let (mut counts, mut failures) = sweep(first..first + count);
     failures.sort();
     for (seed, failure) in &failures {
         println!("seed {seed}: {failure}");
@@ -59,7 +62,13 @@ fn every_seed_keeps_the_safety_rules_and_finishes() {
     if let Some((seed, _)) = failures.first() {
         explain(*seed);
     }
+    let excused = Excuse::ALL.iter().map(|excuse| {
+        let count = counts.remove(excuse.reason()).unwrap_or_default();
+        format!("{count:>8} {excuse:?}: {}\n", excuse.reason())
+    });
+    let excused: String = excused.collect();
     println!("{count} seeds in {:.1?}: {counts:#?}", started.elapsed());
+    println!("Excused:\n{excused}");
     if count >= USUAL_SEEDS {
         for fault in Fault::ALL {
             assert!(counts.contains_key(fault.name()), "no seed had {fault:?}");
@@ -122,12 +131,10 @@ fn sweep(seeds: Range<u64>) -> (Counts, Vec<(u64, String)>) {
 
 fn explain(seed: u64) -> ! {
     let outcome = run(seed, true);
-    let shown = setting("SIM_TRACE").unwrap_or(150) as usize;
-    let tail = &outcome.trace[outcome.trace.len().saturating_sub(shown)..];
     let failure = outcome.failure.as_deref();
     panic!(
         "\n{}\n\nSIM_SEED={seed} fails: {}",
-        tail.join("\n"),
+        outcome.tail(),
         failure.unwrap_or("but not on replay, so something is not deterministic")
     );
 }

@@ -8,11 +8,18 @@ use serde_json::Value;
 /// A driver that in-tree volumes migrate to.
 pub const DRIVER: &str = "ebs.csi.aws.com";
 pub const FINALIZER: &str = "external-attacher/ebs-csi-aws-com";
+/// For the one scripted case that needs another driver's handles.
+pub const GCE_DRIVER: &str = "pd.csi.storage.gke.io";
+const GCE_FINALIZER: &str = "external-attacher/pd-csi-storage-gke-io";
 pub const NODE_ID: &str = "csi.alpha.kubernetes.io/node-id";
 pub const RECORD: &str = "csi-attacher/record";
 pub const MIGRATED_TO: &str = "pv.kubernetes.io/migrated-to";
 /// In the future, so that the real clock adds nothing to an object's age.
 pub const TIMESTAMP: &str = "2999-01-01T00:00:00Z";
+
+pub fn is_our_finalizer(name: &str) -> bool {
+    name == FINALIZER || name == GCE_FINALIZER
+}
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Kind {
@@ -45,10 +52,10 @@ pub struct Object {
     pub spec: Arc<Value>,
     #[serde(skip_serializing_if = "Value::is_null")]
     pub status: Value,
-    /// The version that created it, which also tells it from others of its name.
+    /// The revision that created it, which also tells it from others of its name.
     #[serde(skip)]
     pub born: u64,
-    /// The version that made it terminating.
+    /// The revision that made it terminating.
     #[serde(skip)]
     pub deleted: Option<u64>,
 }
@@ -80,6 +87,13 @@ pub struct Record {
     pub handle: String,
     #[serde(rename = "nodeIDs")]
     pub node_ids: Vec<String>,
+    pub uid: Option<String>,
+}
+
+impl Record {
+    pub fn has(&self, place: &Place) -> bool {
+        self.handle == place.handle && self.node_ids.contains(&place.node_id)
+    }
 }
 
 impl Object {
@@ -98,7 +112,10 @@ impl Object {
     }
 
     pub fn has_our_finalizer(&self) -> bool {
-        self.metadata.finalizers.iter().any(|f| f == FINALIZER)
+        self.metadata
+            .finalizers
+            .iter()
+            .any(|it| is_our_finalizer(it))
     }
 
     pub fn annotation(&self, key: &str) -> Option<&str> {
@@ -106,7 +123,7 @@ impl Object {
     }
 
     pub fn is_ours(&self) -> bool {
-        self.spec["attacher"] == DRIVER
+        self.spec["attacher"] == DRIVER || self.spec["attacher"] == GCE_DRIVER
     }
 
     pub fn is_attached(&self) -> bool {
@@ -121,8 +138,28 @@ impl Object {
         self.spec["source"]["persistentVolumeName"].as_str()
     }
 
-    pub fn record(&self) -> Option<Record> {
+    /// Its own or not.
+    pub fn stored_record(&self) -> Option<Record> {
         serde_json::from_str(self.annotation(RECORD)?).ok()
+    }
+
+    /// Its own: one that names its `uid`, or that names none beside our finalizer.
+    pub fn record(&self) -> Option<Record> {
+        self.stored_record().filter(|record| match &record.uid {
+            Some(uid) => *uid == self.metadata.uid,
+            None => self.has_our_finalizer(),
+        })
+    }
+
+    /// The Go sidecar's annotation, unless it may have been copied from another object.
+    pub fn latest_node_id(&self) -> Option<&str> {
+        let is_bare = self.annotation(RECORD).is_none() && self.has_our_finalizer();
+        (self.annotation(NODE_ID)).filter(|_| is_bare || self.record().is_some())
+    }
+
+    /// Of a CSINode.
+    pub fn node_id(&self) -> Option<&str> {
+        self.spec["drivers"][0]["nodeID"].as_str()
     }
 
     /// Where the status says that the disk is.
@@ -153,8 +190,11 @@ impl fmt::Display for Object {
         if self.is_terminating() {
             write!(f, " terminating")?;
         }
-        let node_id = self.spec["drivers"][0]["nodeID"].as_str();
-        let facts = [self.handle(), node_id, self.spec["holderIdentity"].as_str()];
+        let facts = [
+            self.handle(),
+            self.node_id(),
+            self.spec["holderIdentity"].as_str(),
+        ];
         let facts = facts.into_iter().flatten();
         let facts = facts.chain(self.metadata.finalizers.iter().map(String::as_str));
         for fact in facts.chain(self.metadata.annotations.values().map(String::as_str)) {

@@ -4,7 +4,7 @@ use std::{io, sync::Arc, time::Duration};
 
 use bytes::{BufMut, Bytes};
 use futures::{FutureExt, stream};
-use http::{HeaderMap, Request, Response};
+use http::{HeaderMap, Request, Response, header::RETRY_AFTER};
 use http_body_util::{BodyExt, Full, StreamBody};
 use hyper::body;
 use tokio::sync::oneshot;
@@ -57,16 +57,21 @@ impl Wire {
         let reply = self.world.lock().request(self.process, request);
         let reply = reply.await.map_err(|_| reset())?;
         self.maybe_freeze();
+        let whole = |json: String| Full::from(json).map_err(BoxError::from).boxed_unsync();
+        let mut response = Response::builder();
         let (code, body) = match reply {
-            Reply::Json(code, json) => (
-                code,
-                Full::from(json).map_err(BoxError::from).boxed_unsync(),
-            ),
+            Reply::Json(code, json) => (code, whole(json)),
+            Reply::Throttled(seconds) => {
+                response = response.header(RETRY_AFTER, seconds);
+                (429, whole(String::new()))
+            }
             Reply::Page(json, completes) => (200, self.page(json.into(), completes)),
             Reply::Watch(kind, mut frames) => {
                 let read = move |frame| match frame {
-                    Frame::Line(version, line) => {
-                        self.world.lock().tell(self.process, kind, version);
+                    Frame::Line(revision, line) => {
+                        self.world
+                            .lock()
+                            .tell_by_watch(self.process, kind, revision);
                         Ok(body::Frame::data(line))
                     }
                     Frame::Reset => Err(BoxError::from(reset())),
@@ -76,7 +81,7 @@ impl Wire {
                 (200, StreamBody::new(lines).boxed_unsync())
             }
         };
-        Ok(Response::builder().status(code).body(body)?)
+        Ok(response.status(code).body(body)?)
     }
 
     /// A page comes in two parts, and time passes between them.
@@ -92,8 +97,8 @@ impl Wire {
             if arrival.await != Ok(false) {
                 return Err(BoxError::from(reset()));
             }
-            if let Some((kind, version)) = completes {
-                self.world.lock().tell(self.process, kind, version);
+            if let Some((kind, revision)) = completes {
+                self.world.lock().tell_by_list(self.process, kind, revision);
             }
             Ok(body::Frame::data(json))
         };
@@ -144,14 +149,24 @@ impl Wire {
             Answer::Message(message) => message,
             Answer::Published(message, owners) => {
                 process
+                    .mind
                     .published
                     .extend(owners.iter().filter(|_| owners.len() == 1));
                 message
             }
+            Answer::Listed {
+                message,
+                places,
+                is_first,
+                is_last,
+            } => {
+                process.mind.read_listing(places, is_first, is_last);
+                message
+            }
             Answer::Capabilities(message, publishes) => {
-                (process.has_greeted, process.told.is_trivial) = (true, !publishes);
+                (process.has_greeted, process.mind.told.is_trivial) = (true, !publishes);
                 // It may have stepped down while its driver was away.
-                process.published.clear();
+                process.mind.published.clear();
                 message
             }
         };
@@ -170,7 +185,7 @@ impl Wire {
         let mut world = self.world.lock();
         if world.strikes(Fault::FreezeMidStep, 120) {
             let length = world.rng.u64(500..8000);
-            world.excuse_slow_exits();
+            world.note_all_frozen();
             drop(world);
             tokio::time::advance(Duration::from_millis(length)).now_or_never();
         }

@@ -1,24 +1,24 @@
 //! The attacher's pods and processes, as a kubelet and an unkind machine treat them.
 
-use std::collections::{BTreeMap, BTreeSet};
-
 use fastrand::Rng;
 use tokio::sync::oneshot;
 
 use super::{
     driver::Plugin,
-    rules::Knowledge,
+    object::Kind,
+    rules::{Excuse, Mind},
     world::{Millis, World},
 };
 
-pub const RENEW_DEADLINE: Millis = 4000;
-/// 20 seconds for the calls in flight, and 3 to release the Lease.
-const LONGEST_EXIT: Millis = 23_100;
+/// 20 seconds for the calls in flight, and 5 to release the Lease.
+const LONGEST_EXIT: Millis = 25_100;
 
 pub struct Replicas {
     pub flags: Vec<String>,
     pub elects: bool,
-    pub waits_for_ever: bool,
+    pub renew_deadline: Millis,
+    /// `None` is for ever.
+    pub old_node_wait: Option<Millis>,
     pub pods: Vec<Pod>,
     /// All that ever ran.
     pub processes: Vec<Process>,
@@ -39,22 +39,33 @@ pub struct Process {
     pub sigterm: Option<oneshot::Sender<()>>,
     pub is_frozen: bool,
     pub has_greeted: bool,
-    /// What it has read from its connections.
-    pub told: Knowledge,
-    /// What it had read when it was last idle, and so must have acted on.
-    pub known: Knowledge,
-    /// When each object was first sent to it, as a serial.
-    pub shown: BTreeMap<u64, u64>,
+    pub started_at: Millis,
+    pub mind: Mind,
     /// When it sent its last write to the Lease that was applied, unless that was a release.
     pub renewed_at: Option<Millis>,
-    /// The attachments for which it has read an OK to Publish.
-    pub published: BTreeSet<u64>,
     pub is_stopping: bool,
     was_frozen: bool,
 }
 
 impl Replicas {
-    pub fn new(rng: &mut Rng) -> Self {
+    pub fn new(flags: &str, pods: usize) -> Self {
+        let flags: Vec<String> = flags.split_whitespace().map(Into::into).collect();
+        let length = |flag: &str, default: &str| {
+            let given = flags.iter().find_map(|it| it.strip_prefix(flag));
+            let seconds = given.unwrap_or(default).strip_suffix('s')?;
+            Some(1000 * seconds.parse::<Millis>().unwrap())
+        };
+        Self {
+            elects: flags.contains(&"--leader-election".into()),
+            renew_deadline: length("--leader-election-renew-deadline=", "10s").unwrap(),
+            old_node_wait: length("--old-node-wait=", "60s"),
+            pods: (0..pods).map(|_| Pod::default()).collect(),
+            processes: Vec::new(),
+            flags,
+        }
+    }
+
+    pub fn any(rng: &mut Rng) -> Self {
         // Nothing keeps replicas apart without an election, so then they run one after another.
         let (elects, pods) = [
             (false, 1),
@@ -76,24 +87,16 @@ impl Replicas {
             &["", "", "--worker-threads=1", "--worker-threads=2"],
             &["", "", "", "--kube-api-qps=5 --kube-api-burst=2"],
         ];
-        let chosen = choices.map(|choice| choice[rng.usize(..choice.len())]);
-        let flags = chosen.iter().flat_map(|flags| flags.split_whitespace());
-        let mut flags: Vec<String> = flags.map(Into::into).collect();
+        let mut flags = Vec::from(choices.map(|choice| choice[rng.usize(..choice.len())]));
         if elects {
             flags.extend([
-                "--leader-election".into(),
-                "--leader-election-lease-duration=6s".into(),
-                format!("--leader-election-renew-deadline={RENEW_DEADLINE}ms"),
-                "--leader-election-retry-period=2s".into(),
+                "--leader-election",
+                "--leader-election-lease-duration=6s",
+                "--leader-election-renew-deadline=4s",
+                "--leader-election-retry-period=2s",
             ]);
         }
-        Self {
-            waits_for_ever: chosen.contains(&"--old-node-wait=forever"),
-            pods: (0..pods).map(|_| Pod::default()).collect(),
-            processes: Vec::new(),
-            flags,
-            elects,
-        }
+        Self::new(&flags.join(" "), pods)
     }
 
     pub fn is_alive(&self, process: usize) -> bool {
@@ -102,6 +105,11 @@ impl Replicas {
 }
 
 impl World {
+    pub fn holds_lease(&self, process: usize) -> bool {
+        let identity = &self.replicas.processes[process].identity;
+        !self.replicas.elects || (self.store.all(Kind::Lease)).any(|it| it.holder() == identity)
+    }
+
     pub fn start_pods(&mut self) {
         for pod in 0..self.replicas.pods.len() {
             self.after(0..=300, move |world| world.start_process(pod));
@@ -118,6 +126,7 @@ impl World {
         self.replicas.processes.push(Process {
             pod,
             identity,
+            started_at: self.now(),
             ..Process::default()
         });
     }
@@ -169,14 +178,14 @@ impl World {
             self.trace.note(format_args!("p{process} is frozen"));
             let frozen = &mut self.replicas.processes[process];
             (frozen.is_frozen, frozen.was_frozen) = (true, true);
-            self.after(100..=3 * RENEW_DEADLINE, move |world| {
+            self.after(100..=3 * self.replicas.renew_deadline, move |world| {
                 world.trace.note(format_args!("p{process} thaws"));
                 world.replicas.processes[process].is_frozen = false;
             });
         }
     }
 
-    pub fn excuse_slow_exits(&mut self) {
+    pub fn note_all_frozen(&mut self) {
         for process in &mut self.replicas.processes {
             process.was_frozen |= process.is_stopping;
         }
@@ -204,8 +213,11 @@ impl World {
         (stopping.is_stopping, stopping.was_frozen) = (true, stopping.is_frozen);
         self.trace.note(format_args!("p{process} gets SIGTERM"));
         self.after(LONGEST_EXIT..=LONGEST_EXIT, move |world| {
-            if world.replicas.is_alive(process) && !world.replicas.processes[process].was_frozen {
-                world.fail(format!("p{process} still runs long after SIGTERM"));
+            let was_frozen = world.replicas.processes[process].was_frozen;
+            match world.replicas.is_alive(process) {
+                true if was_frozen => world.excuse(Excuse::FrozenExit),
+                true => world.fail(format!("p{process} still runs long after SIGTERM")),
+                false => {}
             }
         });
         Some(())

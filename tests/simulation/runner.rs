@@ -1,4 +1,4 @@
-//! Runs one seed: polls the processes by hand, and steps the world whenever they are idle.
+//! Runs one world: polls the processes by hand, and steps the world whenever they are idle.
 //!
 //! A process is one future. Dropping it is `kill -9`, and not polling it is SIGSTOP.
 
@@ -16,7 +16,7 @@ use std::{
 
 use futures::{FutureExt, future::LocalBoxFuture};
 use tokio::{
-    runtime,
+    runtime::{self, Runtime},
     sync::oneshot,
     task::{coop, yield_now},
     time::{Instant, sleep_until},
@@ -38,6 +38,14 @@ pub struct Outcome {
     pub trace: Vec<String>,
 }
 
+impl Outcome {
+    /// The trace's last lines, as many as `SIM_TRACE` says.
+    pub fn tail(&self) -> String {
+        let shown = super::setting("SIM_TRACE").unwrap_or(150) as usize;
+        self.trace[self.trace.len().saturating_sub(shown)..].join("\n")
+    }
+}
+
 struct Running {
     future: LocalBoxFuture<'static, anyhow::Result<()>>,
     bell: Arc<Bell>,
@@ -56,13 +64,39 @@ impl Wake for Bell {
     }
 }
 
+/// A world and its processes.
+pub struct Runner<'a> {
+    pub shared: Shared,
+    runtime: &'a Runtime,
+    running: BTreeMap<usize, Running>,
+}
+
 pub fn run(seed: u64, traced: bool) -> Outcome {
+    simulate(seed, traced, |runner| {
+        runner.shared.lock().begin();
+        runner.run_until(|world| world.finished);
+    })
+}
+
+/// Makes a world on a clock of its own, and lets `play` run it.
+pub fn simulate(seed: u64, traced: bool, play: impl FnOnce(&mut Runner<'_>)) -> Outcome {
     let mut builder = runtime::Builder::new_current_thread();
     let runtime = builder.enable_time().start_paused(true).build().unwrap();
     let _clock = runtime.enter();
     let shared = Shared::new(World::new(seed, traced));
     let _logs = tracing::subscriber::set_default(Listener(shared.clone()));
-    let ended = catch_unwind(AssertUnwindSafe(|| runtime.block_on(drive(&shared))));
+    let ended = catch_unwind(AssertUnwindSafe(|| {
+        let mut runner = Runner {
+            shared: shared.clone(),
+            runtime: &runtime,
+            running: BTreeMap::new(),
+        };
+        play(&mut runner);
+        if let Some(running) = runner.running.values().next() {
+            let metrics = running.telemetry.render();
+            shared.lock().rule_7_no_secret_shows(&metrics);
+        }
+    }));
     let mut world = shared.lock();
     if ended.is_err() {
         world.fail("a panic, whose message is above".into());
@@ -76,13 +110,23 @@ pub fn run(seed: u64, traced: bool) -> Outcome {
     }
 }
 
-async fn drive(shared: &Shared) {
+impl Runner<'_> {
+    /// Also stops at a broken rule.
+    pub fn run_until(&mut self, is_done: impl Fn(&World) -> bool) {
+        let is_over = |world: &World| world.failure.is_some() || is_done(world);
+        (self.runtime).block_on(drive(&self.shared, &mut self.running, is_over));
+    }
+}
+
+async fn drive(
+    shared: &Shared,
+    running: &mut BTreeMap<usize, Running>,
+    is_over: impl Fn(&World) -> bool,
+) {
     let runner = poll_fn(|cx| Poll::Ready(cx.waker().clone())).await;
     let config = Config::from_args(&shared.lock().replicas.flags).unwrap();
-    let mut running = BTreeMap::new();
     let mut alarm = pin!(sleep_until(Instant::now()));
-    shared.lock().begin();
-    while shared.lock().failure.is_none() && !shared.lock().finished {
+    loop {
         let alive: Vec<usize> = {
             let pods = &shared.lock().replicas.pods;
             pods.iter().filter_map(|pod| pod.process).collect()
@@ -97,6 +141,9 @@ async fn drive(shared: &Shared) {
             )
             .await;
         }
+        if is_over(&shared.lock()) {
+            return;
+        }
         let Some(next_step) = shared.lock().step() else {
             continue;
         };
@@ -109,10 +156,6 @@ async fn drive(shared: &Shared) {
             alarm.as_mut().poll(cx)
         })
         .await;
-    }
-    if let Some(running) = running.values().next() {
-        let metrics = running.telemetry.render();
-        shared.lock().rule_7_no_secret_shows(&metrics);
     }
 }
 
@@ -154,9 +197,7 @@ async fn run_until_idle(shared: &Shared, process: usize, running: &mut Running) 
             // tokio may have cut the poll short.
             yield_now().await;
         } else if !running.bell.has_rung.load(Relaxed) {
-            let idle = &mut shared.lock().replicas.processes[process];
-            idle.known = idle.told;
-            return;
+            return shared.lock().note_idle(process);
         }
     }
     shared.lock().fail(format!("p{process} is in a busy loop"));

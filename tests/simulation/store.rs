@@ -1,4 +1,7 @@
 //! etcd: the objects, their history, and the watches that it feeds.
+//!
+//! A *revision* counts changes and only rises; the checks and the trace go by it. A *version* is what
+//! clients see. It goes back when etcd is restored, and is then used again.
 
 use std::{collections::BTreeMap, sync::Arc};
 
@@ -14,14 +17,14 @@ use super::{
 
 /// What a watch's connection carries. It ends when the sender is dropped.
 pub enum Frame {
-    /// An event, with the version up to which it completes the story.
+    /// An event, with the revision up to which it completes the story.
     Line(u64, Bytes),
     Reset,
 }
 
 struct Change {
     kind: Kind,
-    version: u64,
+    revision: u64,
     born: u64,
     line: Bytes,
 }
@@ -29,6 +32,8 @@ struct Change {
 struct Watch {
     kind: Kind,
     process: usize,
+    /// After a restore, this version may lie ahead.
+    from: usize,
     frames: mpsc::UnboundedSender<Frame>,
     /// Frames keep their order, so none arrives before this.
     busy_until: Millis,
@@ -36,13 +41,28 @@ struct Watch {
     lag: Millis,
 }
 
+type Objects = [BTreeMap<String, Arc<Object>>; 4];
+/// What a name stood for, from each revision on.
+type Past = Vec<(u64, Option<Arc<Object>>)>;
+
+pub struct Backup {
+    pub revision: u64,
+    version: usize,
+    objects: Objects,
+}
+
 #[derive(Default)]
 pub struct Store {
-    pub version: u64,
-    /// No list or watch can go on from before this.
-    pub compacted: u64,
-    objects: [BTreeMap<String, Arc<Object>>; 4],
+    pub revision: u64,
+    /// The revision of the last restore, or 0.
+    pub restored_at: u64,
+    /// No list or watch can go on from before this version.
+    pub compacted: usize,
+    pub has_opaque_versions: bool,
+    objects: Objects,
+    /// One change for each version. A restore cuts it short.
     history: Vec<Change>,
+    past: [BTreeMap<String, Past>; 4],
     watches: BTreeMap<u64, Watch>,
     /// Connections that died without a word.
     silent: Vec<Watch>,
@@ -61,9 +81,73 @@ impl Store {
         self.all(Kind::Attachment).filter(|object| object.is_ours())
     }
 
+    pub fn version(&self) -> usize {
+        self.history.len()
+    }
+
+    /// An opaque one is no number, and sorts in no useful order.
+    pub fn version_text(&self, version: usize) -> String {
+        if self.has_opaque_versions {
+            format!("{version}v").chars().rev().collect()
+        } else {
+            version.to_string()
+        }
+    }
+
+    pub fn parse_version(&self, text: &str) -> Option<usize> {
+        if !self.has_opaque_versions {
+            return text.parse().ok();
+        }
+        let digits: String = text.strip_prefix('v')?.chars().rev().collect();
+        digits.parse().ok()
+    }
+
     pub fn last_change(&self, kind: Kind) -> u64 {
-        let last = self.history.iter().rfind(|change| change.kind == kind);
-        last.map_or(0, |change| change.version)
+        let lasts = self.past[kind as usize].values().flat_map(|it| it.last());
+        lasts.map(|(at, _)| *at).fold(self.restored_at, u64::max)
+    }
+
+    pub fn all_names_ever(&self, kind: Kind) -> impl Iterator<Item = &str> {
+        self.past[kind as usize].keys().map(String::as_str)
+    }
+
+    /// What the name stood for at this revision, and after each later change.
+    pub fn since(
+        &self,
+        kind: Kind,
+        name: &str,
+        revision: u64,
+    ) -> impl Iterator<Item = Option<&Object>> + use<'_> {
+        let past = self.past[kind as usize].get(name);
+        let past = past.map_or(&[][..], Vec::as_slice);
+        let (before, after) = past.split_at(past.partition_point(|(at, _)| *at <= revision));
+        let then = before.last().and_then(|(_, state)| state.as_deref());
+        std::iter::once(then).chain(after.iter().map(|(_, state)| state.as_deref()))
+    }
+
+    pub fn back_up(&self) -> Backup {
+        Backup {
+            revision: self.revision,
+            version: self.version(),
+            objects: self.objects.clone(),
+        }
+    }
+
+    pub fn restore(&mut self, backup: Backup) {
+        self.revision += 1;
+        (self.restored_at, self.compacted) = (self.revision, backup.version);
+        self.history.truncate(backup.version);
+        self.objects = backup.objects;
+        for (names, objects) in self.past.iter_mut().zip(&self.objects) {
+            for (name, past) in names {
+                past.push((self.revision, objects.get(name).cloned()));
+            }
+        }
+    }
+
+    pub fn silence_watches(&mut self) {
+        let watches = std::mem::take(&mut self.watches);
+        self.silent.extend(watches.into_values());
     }
 
     pub fn reset_watches(&mut self) {
@@ -77,19 +161,18 @@ impl World {
     /// Stores an object, or removes one that is terminating and has no finalizer. Gives what the
     /// API server would answer, which after a removal has the old version.
     pub fn commit(&mut self, kind: Kind, mut object: Object) -> Arc<Object> {
-        let objects = &mut self.store.objects[kind as usize];
-        let old = objects.get(object.name()).cloned();
+        let old = self.store.get(kind, object.name()).cloned();
         if let Some(unchanged) = old.clone().filter(|old| **old == object) {
             return unchanged;
         }
-        self.store.version += 1;
-        let version = self.store.version;
+        self.store.revision += 1;
+        let revision = self.store.revision;
         if old.is_none() {
-            (object.born, object.metadata.uid) = (version, format!("uid-{version}"));
+            (object.born, object.metadata.uid) = (revision, format!("uid-{revision}"));
             object.metadata.creation_timestamp = Some(TIMESTAMP.into());
         }
         if object.is_terminating() {
-            object.deleted.get_or_insert(version);
+            object.deleted.get_or_insert(revision);
         }
         let is_gone = object.is_terminating() && object.metadata.finalizers.is_empty();
         let (event, mut shown) = match &old {
@@ -98,16 +181,19 @@ impl World {
             Some(old) if is_gone => ("DELETED", Object::clone(old)),
             Some(_) => ("MODIFIED", object.clone()),
         };
-        shown.metadata.resource_version = version.to_string();
-        self.trace.note(format_args!("v{version} {event} {shown}"));
+        shown.metadata.resource_version = self.store.version_text(self.store.version() + 1);
+        self.trace.note(format_args!("r{revision} {event} {shown}"));
         let json = serde_json::to_string(&shown).unwrap();
         self.store.history.push(Change {
             kind,
-            version,
+            revision,
             born: shown.born,
             line: format!("{{\"type\":\"{event}\",\"object\":{json}}}\n").into(),
         });
         let stored = Arc::new(if is_gone { object } else { shown });
+        let past = self.store.past[kind as usize].entry(stored.name().into());
+        (past.or_default()).push((revision, (!is_gone).then(|| stored.clone())));
+        let objects = &mut self.store.objects[kind as usize];
         if is_gone {
             objects.remove(stored.name());
         } else {
@@ -142,7 +228,7 @@ impl World {
         &mut self,
         process: usize,
         kind: Kind,
-        from: u64,
+        from: usize,
         length: Millis,
     ) -> mpsc::UnboundedReceiver<Frame> {
         let (frames, receiver) = mpsc::unbounded_channel();
@@ -159,22 +245,23 @@ impl World {
         let watch = Watch {
             kind,
             process,
+            from,
             frames,
             busy_until,
             lag,
         };
         self.store.watches.insert(id, watch);
         // Versions count from 1, so this is the first change after `from`.
-        (from as usize..self.store.history.len()).for_each(|index| self.forward(id, index));
+        (from..self.store.history.len()).for_each(|index| self.forward(id, index));
         self.after(length..=length, move |world| world.end_watch(id));
         receiver
     }
 
     fn forward(&mut self, id: u64, index: usize) {
-        let change = &self.store.history[index];
-        if self.store.watches[&id].kind == change.kind {
-            let frame = Frame::Line(change.version, change.line.clone());
-            let (process, born) = (self.store.watches[&id].process, change.born);
+        let (change, watch) = (&self.store.history[index], &self.store.watches[&id]);
+        if watch.kind == change.kind && index >= watch.from {
+            let frame = Frame::Line(change.revision, change.line.clone());
+            let (process, born) = (watch.process, change.born);
             self.show(process, born);
             self.send_frame(id, frame);
         }
@@ -192,10 +279,10 @@ impl World {
     }
 
     fn end_watch(&mut self, id: u64) {
-        let version = self.store.version;
-        let object = json!({ "metadata": { "resourceVersion": version.to_string() } });
+        let version = self.store.version_text(self.store.version());
+        let object = json!({ "metadata": { "resourceVersion": version } });
         let line = format!("{}\n", json!({ "type": "BOOKMARK", "object": object }));
-        self.send_frame(id, Frame::Line(version, line.into()));
+        self.send_frame(id, Frame::Line(self.store.revision, line.into()));
         self.store.watches.remove(&id);
     }
 
@@ -225,7 +312,7 @@ impl World {
     }
 
     pub fn compact(&mut self) -> Option<()> {
-        self.store.compacted = self.store.version;
+        self.store.compacted = self.store.version();
         self.store.reset_watches();
         Some(())
     }

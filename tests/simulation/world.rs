@@ -48,8 +48,8 @@ impl World {
             store: Store::default(),
             server: Server::new(&mut rng),
             back_end: BackEnd::new(&mut rng),
-            cluster: Cluster::default(),
-            replicas: Replicas::new(&mut rng),
+            cluster: Cluster::new(),
+            replicas: Replicas::any(&mut rng),
             ledger: Ledger::default(),
             trace: Trace {
                 start,

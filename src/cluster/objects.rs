@@ -264,7 +264,11 @@ impl Attachment {
 
     /// Whether a Publish may have been sent for it and not undone.
     pub fn may_hold_disk(&self) -> bool {
-        self.has_finalizer || (self.attached && !self.terminating)
+        // Without our finalizer, the OK to a Publish may still be on its way to the status.
+        let was_sent = self.attached
+            || self.valid_record().is_some()
+            || self.memory.publishes == Publishes::MayHaveWorked;
+        self.has_finalizer || (was_sent && !self.terminating)
     }
 
     /// Whether its own detach is sure to unpublish the disk from this node ID.

@@ -179,7 +179,8 @@ impl World {
         let has_source = volume.unwrap_or(attachment).handle() == Some(&handle);
         let is_contested = self.back_end.is_elsewhere(&place)
             || self.store.ours().any(|other| {
-                let may_hold = other.has_our_finalizer() || other.is_attached();
+                let may_hold =
+                    other.has_our_finalizer() || other.is_attached() || self.ledger.was_sent(other);
                 // With no record, its disk may have to be guessed from its PV.
                 let guess = self.volume_of(other).filter(|_| other.record().is_none());
                 let is_rival = guess.and_then(Object::handle) == Some(&handle)

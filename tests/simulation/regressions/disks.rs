@@ -80,6 +80,24 @@ fn a_disk_is_never_left_to_an_attachment_without_our_finalizer() {
 }
 
 #[test]
+fn a_disk_is_not_taken_from_a_stripped_attachment_that_is_about_to_be_attached() {
+    case("", |s| {
+        s.node("n2", "m1");
+        s.attach("a", "n1");
+        s.ask("a", "n2");
+        s.always("PATCH volumeattachments/status a-n2", Twist::Refuse(503));
+        s.until_sent("PATCH volumeattachments/status a-n2");
+        s.always("PATCH volumeattachments a-n2", Twist::Refuse(503));
+        s.world().strip(Kind::Attachment, "a-n2");
+        s.delete("a-n1");
+        s.wait(1000);
+        s.mend();
+        s.until_attached("a-n2");
+        assert_eq!(s.disks(), ["vol-a@m1"]);
+    });
+}
+
+#[test]
 fn an_heir_that_goes_while_the_detach_is_retried_is_no_heir() {
     case("", |s| {
         attach_under_two_names(s);

@@ -22,6 +22,7 @@ pub(super) struct Account {
     pub unpublished: BTreeSet<Place>,
     /// Unpublish got NOT_FOUND or INVALID_ARGUMENT while it was terminating.
     pub disowned: BTreeSet<Place>,
+    pub was_sent: bool,
     pub tries: Tries,
     /// When it first stood beside another attachment of its volume. No wait for it began earlier.
     pub rivalled_at: Option<Millis>,
@@ -65,6 +66,12 @@ impl Ledger {
     pub fn inherited(&self, attachment: &Object) -> Option<&Place> {
         let account = self.accounts.get(&attachment.born)?;
         (account.inherited.as_ref()).filter(|_| attachment.has_our_finalizer())
+    }
+
+    /// Whether a Publish may ever have been sent for it.
+    pub fn was_sent(&self, attachment: &Object) -> bool {
+        let account = self.accounts.get(&attachment.born);
+        attachment.record().is_some() || account.is_some_and(|it| it.was_sent)
     }
 
     pub(super) fn account(&mut self, attachment: u64) -> &mut Account {
@@ -188,6 +195,7 @@ impl World {
         for owner in &call.owners {
             let account = self.ledger.account(*owner);
             account.unpublished.remove(place);
+            account.was_sent = true;
             account.tries.sent += u32::from(call.owners.len() == 1);
             if (self.store.ours()).any(|it| it.born == *owner && it.has_our_finalizer()) {
                 self.ledger.owe(*owner, place);

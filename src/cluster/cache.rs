@@ -333,7 +333,10 @@ impl Cache {
             .as_ref()
             .or(self.volume(attachment));
         let recorded = attachment.valid_record().map(|record| &record.handle);
-        let handle = recorded.or(volume.map(|volume| &volume.handle));
+        // A restore of etcd can undo the record, while the cached PV is still a later one.
+        let known = attachment.handle.as_ref();
+        let known = known.filter(|_| attachment.is_inherited());
+        let handle = recorded.or(known).or(volume.map(|volume| &volume.handle));
         if handle == attachment.handle.as_ref() {
             return;
         }
@@ -462,6 +465,7 @@ impl Cache {
             if let Some(attachment) = self.attachments.get_mut(&attachment_name)
                 && attachment.is_inherited()
                 && attachment.memory.orphan_of.is_none()
+                && attachment.handle.as_ref() == lost.as_ref().map(|volume| &volume.handle)
             {
                 attachment.memory.orphan_of.clone_from(&lost);
             }

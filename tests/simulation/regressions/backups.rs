@@ -2,6 +2,7 @@
 
 use crate::simulation::{
     backups::{Kept, SHORTEST_RESTORE, THEIR_DISK, THEIR_MACHINE},
+    cluster::{Disk, Stage},
     faults::Twist,
     object::{Kind, Place},
     script::{Script, case},
@@ -130,6 +131,25 @@ fn a_copy_and_an_attachment_that_got_no_finalizer_do_not_wait_for_each_other() {
         s.until_sent("PATCH volumeattachments a-n2");
         copy(s, Kept::RecordAndFinalizer);
         assert!(s.until_attached("a-n1") < 1000);
+    });
+}
+
+#[test]
+fn an_inherited_attachment_keeps_its_disk_when_a_restore_brings_its_pv_back() {
+    case("", |s| {
+        s.plain_volume("a");
+        s.world().inherit("a", "n1", Stage::Attached, false);
+        s.wait(1000);
+        let backup = s.world().store.back_up();
+        s.world().force_delete(Kind::Volume, "a");
+        s.volume("a", "later", Disk::default());
+        s.until_it("a-n1", |it| it.record().is_some());
+        s.wait(1000);
+        s.always("GET persistentvolumes", Twist::Slow(1000));
+        restore(s, backup);
+        s.wait(10_000);
+        s.detach("a-n1");
+        assert!(s.disks().is_empty());
     });
 }
 

@@ -29,6 +29,8 @@ pub(crate) struct Cache {
     nodes: Store<Name>,
     by_volume: Index,
     by_handle: Index,
+    /// A list found the server away while another kind was listed.
+    list_failed: bool,
     sharing: Sharing,
     notes: Vec<Note>,
 }
@@ -89,6 +91,7 @@ impl Cache {
             nodes: Store::default(),
             by_volume: Index::default(),
             by_handle: Index::default(),
+            list_failed: false,
             sharing: Sharing::default(),
             notes: Vec::new(),
         }
@@ -115,6 +118,10 @@ impl Cache {
     }
 
     pub fn take_notes(&mut self) -> Vec<Note> {
+        if self.list_failed && self.listed() == [true; 3] {
+            self.list_failed = false;
+            self.notes.push(Note::Away(Duration::ZERO));
+        }
         std::mem::take(&mut self.notes)
     }
 
@@ -164,6 +171,7 @@ impl Cache {
         self.attachments.distrust();
         self.volumes.distrust();
         self.nodes.distrust();
+        self.list_failed = false;
     }
 
     /// Changes what this process remembers of an attachment, unless that has been replaced.
@@ -216,9 +224,19 @@ impl Cache {
         }
     }
 
-    /// A kind whose list keeps failing must not have the others listed again and again.
+    fn listed(&self) -> [bool; 3] {
+        [
+            self.attachments.is_listed(),
+            self.volumes.is_listed(),
+            self.nodes.is_listed(),
+        ]
+    }
+
+    /// A kind whose list keeps failing must not have the others listed again and again, so that
+    /// waits until its list has ended. Their own watches may be silent, and notice nothing.
     fn away(&mut self, was_listed: bool, pause: Duration) {
         self.notes.extend(was_listed.then_some(Note::Away(pause)));
+        self.list_failed |= self.listed().contains(&true);
     }
 
     /// Gives false if the cache may still be behind the reply.

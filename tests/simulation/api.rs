@@ -117,7 +117,7 @@ impl World {
             // The Secret may then be another disk's by the time that it arrives.
             self.recreate_volume();
         }
-        let twist = self.twist(&line);
+        let twist = self.twist(&line).filter(|_| !self.server.is_restoring);
         let rejection = if self.server.is_restoring {
             None
         } else if let Some(Twist::Refuse(code)) = twist {

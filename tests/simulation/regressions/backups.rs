@@ -154,6 +154,20 @@ fn an_inherited_attachment_keeps_its_disk_when_a_restore_brings_its_pv_back() {
 }
 
 #[test]
+fn a_list_that_finds_the_server_away_has_the_other_kinds_listed_again() {
+    case("", |s| {
+        s.ask("a", "n1");
+        let backup = s.world().store.back_up();
+        s.always("GET volumeattachments", Twist::Throttle(1));
+        s.wait(1000);
+        s.world().store.silence_watches();
+        restore(s, backup);
+        s.mend();
+        s.until_attached("a-n1");
+    });
+}
+
+#[test]
 fn versions_need_not_be_numbers() {
     case("", |s| {
         s.world().store.has_opaque_versions = true;

@@ -1,124 +1,107 @@
-//! What waits and why, for the gauges and the log.
+//! What waits and why, as numbers for the gauges and lines for the log.
 
-use std::time::Duration;
+use std::{
+    collections::BTreeMap,
+    time::{Duration, Instant},
+};
 
-use strum::VariantNames;
-use tokio::time::Instant;
+use strum::VariantArray;
 use tracing::{info, warn};
 
-use super::{
-    Controller,
-    work::{Cause, State},
+use super::{Context, Measurement, Tasks, task::Phase};
+use crate::{
+    model::{Direction, WaitReason},
+    workqueue::LimitReason,
 };
-use crate::{Direction, queue::LimitReason, telemetry::metrics::WorkQueue};
 
 const MEASURE_EVERY: Duration = Duration::from_secs(1);
 const LOG_EVERY: Duration = Duration::from_secs(30);
-const FLAGS: [&str; 2] = ["worker-threads", "kube-api-qps"];
 
-pub(super) struct Reporter {
-    pub due: Instant,
-    backlog_logged: Instant,
+pub(crate) struct Stats {
+    /// By [`super::Queue`].
+    pub queues: [QueueStats; 2],
+    /// By direction: how many wait, by the label of their reason.
+    pub waiting: [BTreeMap<&'static str, i64>; 2],
+    pub oldest: [Duration; 2],
+    pub calls_in_flight: usize,
+    pub call_limit: usize,
+    pub call_limit_reason: LimitReason,
+    pub request_limit: usize,
+    /// Each flag that caps the work, and whether work waits for it.
+    pub flags: [(&'static str, bool); 2],
+}
+
+#[derive(Default)]
+pub(crate) struct QueueStats {
+    pub depth: i64,
+    /// The summed and the greatest age of the steps in flight.
+    pub unfinished: Duration,
+    pub longest: Duration,
+}
+
+pub(super) struct Backlog {
+    due: Instant,
+    logged: Instant,
     flags_logged: [Option<Instant>; 2],
     /// Of calls and of requests, as last logged.
     limits: Option<(usize, usize)>,
 }
 
-impl Reporter {
+impl Backlog {
     pub fn new(now: Instant) -> Self {
         Self {
             due: now,
-            backlog_logged: now,
+            logged: now,
             flags_logged: [None; 2],
             limits: None,
         }
     }
-}
 
-impl Controller {
-    pub(super) fn report(&mut self) {
-        if self.now < self.reporter.due {
+    pub fn due(&self) -> Instant {
+        self.due
+    }
+
+    pub fn measure(&mut self, cx: &mut Context, tasks: &Tasks) {
+        if cx.now < self.due {
             return;
         }
-        self.reporter.due = self.now + MEASURE_EVERY;
-        let metrics = &self.telemetry.metrics;
-        measure_queue(
-            &metrics.attachment_queue,
-            self.work.values().map(|work| work.state),
-            self.now,
-        );
-        measure_queue(
-            &metrics.volume_queue,
-            self.volume_work.values().map(|work| work.state),
-            self.now,
-        );
-        self.report_backlog();
-        self.report_limits();
-        self.report_flags();
+        self.due = cx.now + MEASURE_EVERY;
+        let stats = Stats::new(cx, tasks);
+        self.log_waiting(&stats, tasks.all().len(), cx.now);
+        self.log_limits(&stats);
+        self.log_flags(&stats, tasks.all().len(), cx.now);
+        cx.measure(Measurement::Stats(Box::new(stats)));
     }
 
-    fn report_backlog(&mut self) {
-        let mut counts = [[0; Cause::VARIANTS.len()]; 2];
-        let mut oldest = [Duration::ZERO; 2];
-        for work in self.work.values() {
-            let direction = work.lane.direction as usize;
-            counts[direction][work.cause() as usize] += 1;
-            oldest[direction] = oldest[direction].max(work.age(self.now));
+    fn log_waiting(&mut self, stats: &Stats, tasks: usize, now: Instant) {
+        if tasks > 0 && now < self.logged + LOG_EVERY {
+            return;
         }
-        let log = !self.work.is_empty() && self.now >= self.reporter.backlog_logged + LOG_EVERY;
-        if log || self.work.is_empty() {
-            self.reporter.backlog_logged = self.now;
-        }
-        for (direction, (counts, oldest)) in Direction::BOTH
-            .map(Direction::label)
-            .into_iter()
-            .zip(counts.into_iter().zip(oldest))
-        {
-            self.telemetry
-                .metrics
-                .oldest_wait
-                .with_label_values(&[direction])
-                .set(oldest.as_secs_f64());
-            let by_cause = Cause::VARIANTS.iter().copied().zip(counts);
-            for (cause, count) in by_cause.clone() {
-                self.telemetry
-                    .metrics
-                    .backlog
-                    .with_label_values(&[direction, cause])
-                    .set(count);
-            }
-            let waiting: i64 = counts.iter().sum();
-            if log && waiting > 0 {
-                let causes: Vec<String> = by_cause
-                    .filter(|(_, count)| *count > 0)
+        self.logged = now;
+        for direction in Direction::BOTH {
+            let counts = &stats.waiting[direction as usize];
+            let waiting: i64 = counts.values().sum();
+            if waiting > 0 {
+                let causes = counts.iter().filter(|(_, count)| **count > 0);
+                let causes: Vec<String> = causes
                     .map(|(cause, count)| format!("{cause}:{count}"))
                     .collect();
-                info!(direction, waiting, causes = causes.join(" "), oldest = %format_args!("{}s", oldest.as_secs()), "Backlog");
+                let oldest = stats.oldest[direction as usize].as_secs();
+                info!(direction = direction.label(), waiting, causes = causes.join(" "), oldest = %format_args!("{oldest}s"), "Backlog");
             }
         }
     }
 
-    fn report_limits(&mut self) {
-        let (metrics, limit) = (&self.telemetry.metrics, self.calls.limit());
-        let (calls, requests) = (limit.get(), self.requests.bound());
-        metrics.call_limit.set(calls as i64);
-        metrics.request_limit.set(requests as i64);
-        metrics.calls_in_flight.set(self.calls.in_flight() as i64);
-        for reason in LimitReason::ALL {
-            metrics
-                .call_limit_reason
-                .with_label_values(&[reason.label()])
-                .set((reason == limit.reason()).into());
-        }
-        let (logged_calls, logged_requests) = self.reporter.limits.get_or_insert((calls, requests));
+    fn log_limits(&mut self, stats: &Stats) {
+        let (calls, requests) = (stats.call_limit, stats.request_limit);
+        let (logged_calls, logged_requests) = self.limits.get_or_insert((calls, requests));
         // The limit wavers under load, and only a real move is news.
         if calls.abs_diff(*logged_calls) * 4 >= *logged_calls {
-            info!(
-                limit = calls,
-                was = std::mem::replace(logged_calls, calls),
-                reason = limit.reason().label(),
-                "The limit on calls changed"
+            let (was, reason) = (
+                std::mem::replace(logged_calls, calls),
+                stats.call_limit_reason.label(),
             );
+            info!(limit = calls, was, reason, "The limit on calls changed");
         }
         if requests < std::mem::replace(logged_requests, requests) {
             warn!(
@@ -128,23 +111,13 @@ impl Controller {
         }
     }
 
-    fn report_flags(&mut self) {
-        let capped = [self.calls.is_capped(), self.requests.is_capped(self.now)];
-        for ((flag, capped), logged) in FLAGS
-            .into_iter()
-            .zip(capped)
-            .zip(&mut self.reporter.flags_logged)
-        {
-            self.telemetry
-                .metrics
-                .flag_bottleneck
-                .with_label_values(&[flag])
-                .set(capped.into());
-            if capped && logged.is_none_or(|at| self.now >= at + LOG_EVERY) {
-                *logged = Some(self.now);
+    fn log_flags(&mut self, stats: &Stats, waiting: usize, now: Instant) {
+        for ((flag, is_bottleneck), logged) in stats.flags.into_iter().zip(&mut self.flags_logged) {
+            if is_bottleneck && logged.is_none_or(|at| now >= at + LOG_EVERY) {
+                *logged = Some(now);
                 warn!(
                     flag,
-                    waiting = self.work.len(),
+                    waiting,
                     "A flag is the bottleneck; without it the attacher finds the pace itself"
                 );
             }
@@ -152,18 +125,52 @@ impl Controller {
     }
 }
 
-fn measure_queue(queue: &WorkQueue, states: impl Iterator<Item = State>, now: Instant) {
-    let (mut depth, mut unfinished, mut longest) = (0, Duration::ZERO, Duration::ZERO);
-    for state in states {
-        match state {
-            State::Queued { .. } => depth += 1,
-            State::Running { since, .. } => {
-                (unfinished, longest) = (unfinished + (now - since), longest.max(now - since))
-            }
-            State::Idle | State::AwaitsVolume => {}
+impl Stats {
+    fn new(cx: &Context, tasks: &Tasks) -> Self {
+        let none: BTreeMap<_, _> = WaitReason::VARIANTS
+            .iter()
+            .map(|it| (it.label(), 0))
+            .collect();
+        let (mut waiting, mut oldest) = ([none.clone(), none], [Duration::ZERO; 2]);
+        for task in tasks.all() {
+            let direction = task.lane.direction as usize;
+            *waiting[direction]
+                .entry(task.wait_reason().label())
+                .or_default() += 1;
+            oldest[direction] = oldest[direction].max(task.age(cx.now));
+        }
+        Self {
+            queues: [
+                QueueStats::new(tasks.all().map(|task| task.phase), cx.now),
+                QueueStats::new(tasks.pvs.phases(), cx.now),
+            ],
+            waiting,
+            oldest,
+            calls_in_flight: cx.calls.in_flight(),
+            call_limit: cx.calls.limit().get(),
+            call_limit_reason: cx.calls.limit().reason(),
+            request_limit: cx.requests.bound(),
+            flags: [
+                ("worker-threads", cx.calls.is_capped()),
+                ("kube-api-qps", cx.requests.is_capped(cx.now)),
+            ],
         }
     }
-    queue.depth.set(depth);
-    queue.unfinished.set(unfinished.as_secs_f64());
-    queue.longest.set(longest.as_secs_f64());
+}
+
+impl QueueStats {
+    fn new(phases: impl Iterator<Item = Phase>, now: Instant) -> Self {
+        let mut stats = Self::default();
+        for phase in phases {
+            match phase {
+                Phase::Queued(..) => stats.depth += 1,
+                Phase::Running(_, since) => {
+                    stats.unfinished += now - since;
+                    stats.longest = stats.longest.max(now - since);
+                }
+                Phase::Idle | Phase::WaitsForPv => {}
+            }
+        }
+        stats
+    }
 }

@@ -1,192 +1,287 @@
-//! The loop that joins the cache, the queues and the handler.
+//! Joins the cache, the handler and the queues, and remembers each task. It has no I/O and no clock.
 //!
-//! It alone owns them, so nothing is locked. Each request and call is a future that it polls, and
-//! whose outcome comes back as a [`Done`].
+//! Drive it in a loop, as `run/event_loop.rs` does:
 //!
 //! ```text
-//! change ─▶ plan ─▶ queue ─▶ plan again ─▶ start ─▶ outcome ─▶ plan …
+//! controller.handle(now, input);                     a change, a reply, or just Input::Tick
+//! while let Some(effect) = controller.poll_effect()  send a request, call the driver, …
+//! sleep until controller.poll_timeout(), or until the next input
 //! ```
+//!
+//! This file only routes. Each part owns its state: [`Tasks`] the attachments with something left
+//! to do and their PVs, [`Drift`] the driver's listings, [`Lists`] the API server's, [`Role`]
+//! whether this replica may work. They meet in the [`Context`].
 
 mod backlog;
-mod changes;
-mod dispatch;
+mod context;
 mod drift;
-mod failures;
-mod outcomes;
-mod plan;
+mod events;
+mod lists;
+mod messages;
+mod pv_tasks;
+mod report;
+mod retry;
 mod role;
-mod volumes;
-mod work;
+mod task;
+mod tasks;
+#[cfg(test)]
+mod tests;
 
 use std::{
-    collections::{BTreeMap, BTreeSet},
-    future::pending,
-    pin::pin,
     sync::Arc,
-    time::Duration,
+    time::{Duration, Instant},
 };
 
-use futures::{Stream, StreamExt, future::BoxFuture, stream::FuturesUnordered};
-pub(crate) use role::Parting;
-use tokio::{
-    select,
-    time::{Instant, sleep_until},
-};
+use tracing::info;
 
 use self::{
-    backlog::Reporter, changes::Watches, drift::Drift, outcomes::Done, role::Role,
-    volumes::VolumeWork, work::Work,
+    backlog::Backlog,
+    context::{Context, Job},
+    drift::Drift,
+    lists::Lists,
+    messages::Sender,
+    role::{Role, State},
+    tasks::Tasks,
+};
+pub(crate) use self::{
+    backlog::Stats,
+    messages::{Called, Effect, Health, Input, Kinds, Lease, Measurement, Now, Queue, Sent, Term},
 };
 use crate::{
-    Config, Name,
-    cluster::{api::Api, cache::Cache, events::Recorder, lease::Seat},
-    driver::{Driver, link::Link},
-    fence::Fence,
-    handler::{self, Handler},
-    index::Index,
-    queue::{Calls, Requests, Timers},
-    telemetry::Telemetry,
+    config::Config,
+    handler,
+    informer::Note,
+    model::{ApiError, Capabilities, Name, Reply},
+    workqueue::Class,
 };
 
-/// What can wait for a turn or a time.
-#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
-enum Job {
-    Attachment(Name),
-    Volume(Name),
-    Event,
-    Listing,
-    Resync,
-    Tidy,
-}
-
 const TIDY_EVERY: Duration = Duration::from_secs(120);
-/// The loop wakes each second. After a longer gap than this, the API server may have been away unseen.
+/// There is an input each second. After a longer gap than this, the API server may have been away unseen.
 const FROZEN: Duration = Duration::from_secs(4);
 
 pub(crate) struct Controller {
-    config: Arc<Config>,
-    telemetry: Arc<Telemetry>,
-    /// Fenced: only the leader's requests pass.
-    api: Api,
-    /// `None` while it is away.
-    driver: Option<Driver>,
-    handler: &'static dyn Handler,
-    role: Role,
-    watches: Watches,
-    cache: Cache,
-    /// Only attachments with something left to do.
-    work: BTreeMap<Name, Box<Work>>,
-    work_by_node: Index,
-    /// By a peer's node: those to look at again when that node or an attachment on it changes.
-    waiters: BTreeMap<Name, BTreeSet<Name>>,
-    volume_work: BTreeMap<Name, VolumeWork>,
-    requests: Requests<Job>,
-    calls: Calls<Name>,
-    timers: Timers<Job>,
-    tasks: FuturesUnordered<BoxFuture<'static, Done>>,
+    cx: Context,
+    tasks: Tasks,
     drift: Drift,
-    events: Recorder,
-    reporter: Reporter,
-    /// The time of the event being handled.
-    now: Instant,
+    lists: Lists,
+    backlog: Backlog,
     was_frozen: bool,
+    /// Whether all that follows from the inputs so far has been done.
+    settled: bool,
 }
 
 impl Controller {
-    pub fn new(
-        config: Arc<Config>,
-        api: Api,
-        fence: Fence,
-        driver: Driver,
-        seat: Option<Seat>,
-        telemetry: Arc<Telemetry>,
-    ) -> Self {
-        let now = Instant::now();
+    pub fn new(now: Now, config: Arc<Config>, driver: Name, capabilities: Capabilities) -> Self {
+        let mut cx = Context::new(now, config, driver, capabilities);
         let mut controller = Self {
-            api: api.fenced(fence.clone()),
-            driver: None,
-            handler: handler::for_driver(driver.capabilities),
-            role: Role::new(seat, fence),
-            watches: Watches::new(api),
-            cache: Cache::new(driver.name.clone()),
-            work: BTreeMap::new(),
-            work_by_node: Index::default(),
-            waiters: BTreeMap::new(),
-            volume_work: BTreeMap::new(),
-            requests: Requests::new(config.api_rate, now),
-            calls: Calls::new(config.call_cap, config.timeout),
-            timers: Timers::default(),
-            tasks: FuturesUnordered::new(),
+            tasks: Tasks::default(),
             drift: Drift::default(),
-            events: Recorder::new(driver.name.clone(), now),
-            reporter: Reporter::new(now),
-            config,
-            telemetry,
-            now,
+            lists: Lists::new(&mut cx),
+            backlog: Backlog::new(now.instant),
             was_frozen: false,
+            settled: false,
+            cx,
         };
-        controller.driver_changed(Some(driver));
+        controller.driver_changed(Some(capabilities));
         controller
     }
 
-    pub async fn run(mut self, mut link: Link, shutdown: impl Future<Output = ()>) -> Parting {
-        let (mut shutdown, mut alarm) = (pin!(shutdown), pin!(sleep_until(self.now)));
-        loop {
-            self.react();
-            self.review_role();
-            self.dispatch();
-            self.report();
-            if let Some(parting) = self.parting() {
-                return parting;
+    pub fn handle(&mut self, now: Now, input: Input) {
+        let cx = &mut self.cx;
+        self.was_frozen |= now.instant > cx.now + FROZEN;
+        (cx.now, cx.time_of_day, self.settled) = (now.instant, now.time_of_day, false);
+        match input {
+            Input::Tick => {}
+            Input::Attachments(change) => cx.cache.attachments_changed(change),
+            Input::Pvs(change) => cx.cache.pvs_changed(change),
+            Input::Nodes(change) => cx.cache.nodes_changed(change),
+            Input::Reply(sent, reply) => self.replied(sent, reply),
+            Input::Answer(called, answer) => {
+                let name = called.name.clone();
+                self.tasks.answered(cx, called, answer);
+                self.react();
+                self.tasks.advance(&mut self.cx, &name);
             }
-            let wake_at = self.wake_at();
-            if wake_at != alarm.deadline() {
-                alarm.as_mut().reset(wake_at);
+            Input::Listing(search) => self.drift.listed(cx, &mut self.tasks, search),
+            Input::Driver(capabilities) => self.driver_changed(capabilities),
+            Input::Lease(lease) => {
+                if cx.role.lease_changed(lease) {
+                    self.review_role();
+                }
             }
-            // Changes come before outcomes, so that each next step is planned on the newest state.
-            select! {
-                biased;
-                () = &mut shutdown, if !self.role.is_stopping() => self.woke().stop(Ok(())),
-                () = self.role.lease_changed() => self.woke().review_role(),
-                news = next(&mut link), if !self.role.is_stopping() => match news {
-                    Ok(driver) => self.woke().driver_changed(driver),
-                    Err(error) => self.woke().stop(Err(error)),
-                },
-                change = next(&mut self.watches.nodes) => self.woke().cache.nodes_changed(change),
-                change = next(&mut self.watches.volumes) => self.woke().cache.volumes_changed(change),
-                change = next(&mut self.watches.attachments) => self.woke().cache.attachments_changed(change),
-                done = next(&mut self.tasks) => self.woke().finished(done),
-                listing = next(&mut self.drift.listing) => self.woke().listed(listing),
-                () = &mut alarm => { self.woke(); }
+            Input::Stop => {
+                cx.role.stop(cx.now, cx.calls.in_flight());
+                self.drift.cancel(cx);
+                self.tasks.advance_all(cx);
             }
         }
     }
 
-    fn woke(&mut self) -> &mut Self {
-        let last = std::mem::replace(&mut self.now, Instant::now());
-        self.was_frozen |= self.now > last + FROZEN;
-        self
+    pub fn poll_effect(&mut self) -> Option<Effect> {
+        if !std::mem::replace(&mut self.settled, true) {
+            self.react();
+            self.review_role();
+            self.dispatch();
+            self.backlog.measure(&mut self.cx, &self.tasks);
+            self.exit_if_done();
+        }
+        self.cx.effects.pop_front()
     }
 
-    fn wake_at(&self) -> Instant {
+    /// When to give [`Input::Tick`], if no other input has come by then.
+    pub fn poll_timeout(&self) -> Instant {
+        let cx = &self.cx;
         let work = [
-            self.timers.wake_at(),
-            self.requests.wake_at(self.now),
-            self.calls.wake_at(),
+            cx.timers.wake_at(),
+            cx.requests.wake_at(cx.now),
+            cx.calls.wake_at(),
         ];
-        let work = work
-            .into_iter()
-            .flatten()
-            .filter(|_| self.role.is_working());
-        work.chain(self.role_deadline())
-            .fold(self.reporter.due, Instant::min)
+        let work = work.into_iter().flatten().filter(|_| cx.role.is_working());
+        work.chain(cx.role.wake_at(cx.now))
+            .fold(self.backlog.due(), Instant::min)
     }
-}
 
-/// A stream that is empty for now stays silent.
-async fn next<S: Stream + Unpin>(stream: &mut S) -> S::Item {
-    match stream.next().await {
-        Some(item) => item,
-        None => pending().await,
+    pub fn health(&self) -> Health {
+        self.cx.role.health()
+    }
+
+    fn replied(&mut self, Sent { slot, sender }: Sent, reply: Result<Reply, ApiError>) {
+        let cx = &mut self.cx;
+        // Events may have a rate limit of their own, which must not slow the work.
+        let error = reply
+            .as_ref()
+            .err()
+            .filter(|_| !matches!(sender, Sender::Events));
+        cx.request_ended(slot, error);
+        match sender {
+            Sender::Task(sent) => {
+                let name = sent.name.clone();
+                self.tasks.replied(cx, sent, reply);
+                self.react();
+                self.tasks.advance(&mut self.cx, &name);
+            }
+            Sender::PvTask(sent) => {
+                let pv = sent.name.clone();
+                let waiting = self.tasks.pv_replied(cx, sent, reply);
+                self.react();
+                self.tasks.revisit(&mut self.cx, waiting, false);
+                self.tasks.pvs.advance(&mut self.cx, &pv);
+            }
+            Sender::Events => {
+                cx.events.written(reply.map(drop), cx.now);
+                cx.schedule_events();
+            }
+        }
+    }
+
+    /// Looks again at whatever the changes to the cache concern, which can leave further notes.
+    fn react(&mut self) {
+        if std::mem::take(&mut self.was_frozen) {
+            self.list_again(Duration::ZERO);
+        }
+        while let notes = self.cx.cache.take_notes()
+            && !notes.is_empty()
+        {
+            for note in notes {
+                match note {
+                    Note::Away(pause) => self.list_again(pause),
+                    note => self.tasks.react(&mut self.cx, note),
+                }
+            }
+        }
+    }
+
+    fn list_again(&mut self, pause: Duration) {
+        self.lists.start_again(&mut self.cx, pause);
+        self.review_role();
+    }
+
+    /// A driver that restarted may be another version, so every failure gets a new try.
+    fn driver_changed(&mut self, capabilities: Option<Capabilities>) {
+        if let Some(capabilities) = capabilities {
+            let cx = &mut self.cx;
+            cx.handler = handler::for_driver(capabilities);
+            info!(handler = cx.handler.name(), "Chose the handler");
+            self.lists.handler_changed(cx);
+            cx.timers.set(&Job::Resync, Some(cx.now));
+        }
+        self.cx.role.driver_changed(capabilities, self.cx.now);
+        self.review_role();
+        let unfinished = self.tasks.names();
+        self.tasks
+            .revisit(&mut self.cx, unfinished, capabilities.is_some());
+    }
+
+    fn review_role(&mut self) {
+        let cx = &mut self.cx;
+        let before = cx.role.state();
+        let term = cx.role.elect(cx.now, cx.is_quiet(), &mut cx.effects);
+        match (before, term) {
+            (State::Standby, Some(term)) => self.lists.start_term(cx, term),
+            (State::Paused | State::Working, None) => {
+                tracing::warn!("The driver stays away; giving up the Lease");
+                cx.hand_over();
+                self.tasks.drop_all(cx);
+            }
+            _ => {}
+        }
+        match (before, cx.role.enter(term.is_some(), cx.is_listed())) {
+            (State::Working, State::Working) => {}
+            (State::Working, _) => self.drift.cancel(cx),
+            (_, State::Working) => {
+                info!("Working");
+                for job in [Job::Resync, Job::Listing, Job::Tidy] {
+                    cx.timers.set(&job, Some(cx.now));
+                }
+            }
+            _ => {}
+        }
+    }
+
+    /// Starts all that has its time and its turn.
+    fn dispatch(&mut self) {
+        let (cx, tasks) = (&mut self.cx, &mut self.tasks);
+        if !cx.role.is_working() {
+            return;
+        }
+        while let Some(job) = cx.timers.pop_due(cx.now) {
+            match &job {
+                Job::Attachment(name) => tasks.advance(cx, name),
+                Job::Pv(name) => tasks.pvs.advance(cx, name),
+                Job::Event => cx.requests.push(&job, Class::Chore, None),
+                Job::Listing => self.drift.start_listing(cx, tasks),
+                Job::Resync => tasks.resync(cx),
+                Job::Tidy => {
+                    cx.calls.prune();
+                    cx.events.prune(cx.now);
+                    cx.timers.set(&job, Some(cx.now + TIDY_EVERY));
+                }
+            }
+        }
+        // Either queue can hand a job to the other.
+        loop {
+            if let Some((name, id, granted)) = cx.calls.next(cx.now) {
+                tasks.take_call_turn(cx, &name, id, &granted);
+                continue;
+            }
+            match cx.requests.next(cx.now) {
+                Some(Job::Attachment(name)) => tasks.take_request_turn(cx, &name),
+                Some(Job::Pv(name)) => tasks.pvs.take_turn(cx, &name),
+                Some(Job::Event) => cx.send_event(),
+                Some(Job::Listing | Job::Resync | Job::Tidy) => {}
+                None => return,
+            }
+        }
+    }
+
+    fn exit_if_done(&mut self) {
+        let cx = &mut self.cx;
+        let is_done = || cx.is_quiet() && !self.tasks.owe_a_write();
+        if let Some(release_lease) = cx.role.exit(cx.now, cx.in_flight, is_done) {
+            if cx.role.state() != State::Standby {
+                cx.hand_over();
+            }
+            cx.effects.push_back(Effect::Exit { release_lease });
+        }
     }
 }

@@ -1,66 +1,36 @@
 //! ControllerPublishVolume and ControllerUnpublishVolume.
 
-use std::{collections::BTreeMap, sync::Arc};
+use std::collections::BTreeMap;
 
 use tracing::trace;
 
 use super::{
-    CallError, Capabilities, Driver,
+    Driver,
     csi::{
         self,
         volume_capability::{AccessMode, AccessType, BlockVolume, MountVolume, access_mode::Mode},
     },
     rpc::MESSAGES,
 };
-use crate::{
-    Name, text,
-    volume::{Access, SecretRef, Volume},
+use crate::model::{
+    Call, CallError, Capabilities, PublishContext, Secrets, Verb, text,
+    volume::{Access, CsiVolume},
 };
 
 const PUBLISH: &str = "/csi.v1.Controller/ControllerPublishVolume";
 const UNPUBLISH: &str = "/csi.v1.Controller/ControllerUnpublishVolume";
-
-pub(crate) type PublishContext = BTreeMap<String, String>;
-
-#[derive(Clone, PartialEq)]
-pub(crate) struct Call {
-    pub handle: Name,
-    /// Never empty: that would detach the disk from every node.
-    pub node_id: Name,
-    pub verb: Verb,
-    /// The only Secret that it may carry.
-    pub secret: Option<Arc<SecretRef>>,
-}
-
-#[derive(Clone, PartialEq)]
-pub(crate) enum Verb {
-    Publish(Arc<Volume>, Access),
-    /// The volume is unknown once its PV has gone.
-    Unpublish(Option<Arc<Volume>>),
-}
-
-impl Call {
-    fn volume(&self) -> Option<&Volume> {
-        match &self.verb {
-            Verb::Publish(volume, _) => Some(volume),
-            Verb::Unpublish(volume) => volume.as_deref(),
-        }
-    }
-
-    pub fn is_multi_node(&self) -> bool {
-        self.volume()
-            .is_some_and(|volume| volume.access.is_ok_and(Access::is_multi_node))
-    }
-}
 
 impl Driver {
     /// An Unpublish gives an empty context. An error's text is safe to show.
     pub async fn call(
         &self,
         call: &Call,
-        secrets: &BTreeMap<String, String>,
         default_fstype: &str,
     ) -> Result<PublishContext, CallError> {
+        let secrets = match &call.secrets {
+            Some(Secrets(values)) => &**values,
+            None => &BTreeMap::new(),
+        };
         let (volume_id, node_id) = (call.handle.to_string(), call.node_id.to_string());
         let migrated = call.volume().is_some_and(|volume| volume.migrated);
         let outcome = match &call.verb {
@@ -121,7 +91,7 @@ impl Driver {
 }
 
 fn capability(
-    volume: &Volume,
+    volume: &CsiVolume,
     access: Access,
     driver: Capabilities,
     default_fstype: &str,

@@ -3,7 +3,7 @@
 use std::{io, path::Path, sync::Arc, time::Duration};
 
 use super::{
-    CallError, Driver,
+    Driver,
     csi::{
         self,
         controller_service_capability::{self as controller, rpc::Type as Can},
@@ -12,19 +12,14 @@ use super::{
     rpc::Rpc,
     socket,
 };
-use crate::{Name, fence::Fence, telemetry::Telemetry};
+use crate::{
+    fence::Fence,
+    model::{CallError, Capabilities, Name},
+    telemetry::Telemetry,
+};
 
 /// The metrics' name for a driver that has not told its own yet.
 pub(super) const UNKNOWN: &str = "unknown-driver";
-
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub(crate) struct Capabilities {
-    pub publish: bool,
-    pub read_only: bool,
-    pub single_node_multi_writer: bool,
-    /// ListVolumes tells where each volume is published.
-    pub list_published: bool,
-}
 
 #[derive(Debug, thiserror::Error)]
 pub(crate) enum GreetError {

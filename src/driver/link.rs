@@ -15,7 +15,7 @@ use super::{
     rpc::Rpc,
     socket::{Connection, Dial},
 };
-use crate::{Name, config::Config, fence::Fence, telemetry::Telemetry};
+use crate::{config::Config, fence::Fence, model::Name, telemetry::Telemetry};
 
 const REDIAL: Duration = Duration::from_millis(100);
 const REPROBE: Duration = Duration::from_secs(1);

@@ -5,19 +5,10 @@ use std::{
     hash::{BuildHasher, RandomState},
 };
 
-use super::{CallError, Driver, csi};
+use super::{Driver, csi};
+use crate::model::{CallError, ListError};
 
 const MAX_PAGES: usize = 100_000;
-
-#[derive(Debug, thiserror::Error)]
-pub(crate) enum ListError {
-    #[error(transparent)]
-    Call(#[from] CallError),
-    #[error("the driver gave the same next_token twice")]
-    Loops,
-    #[error("the listing has more than {MAX_PAGES} pages; raise --max-entries")]
-    Endless,
-}
 
 /// The parts of `ListVolumesResponse` in use: a page may be huge, and most of it is skipped.
 #[derive(prost::Message)]
@@ -84,6 +75,6 @@ impl Driver {
             }
             starting_token = page.next_token;
         }
-        Err(ListError::Endless)
+        Err(ListError::Endless(MAX_PAGES))
     }
 }

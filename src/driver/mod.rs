@@ -1,7 +1,11 @@
-//! Everything gRPC: the connection, the driver's identity, and the calls.
+//! The way to the CSI driver: one gRPC connection on its Unix socket.
+//!
+//! ```text
+//! link: dial ─▶ Probe, name, capabilities ─▶ Driver ─▶ the connection closes ─▶ dial …
+//!                                              └─ call, list
+//! ```
 
 mod calls;
-mod error;
 mod identity;
 pub(crate) mod link;
 mod listing;
@@ -17,13 +21,10 @@ mod csi {
     include!(concat!(env!("OUT_DIR"), "/csi.v1.rs"));
 }
 
-pub(crate) use calls::{Call, PublishContext, Verb};
-pub(crate) use error::CallError;
-pub(crate) use identity::{Capabilities, identify};
-pub(crate) use listing::ListError;
+pub(crate) use identity::identify;
 use rpc::Rpc;
 
-use crate::Name;
+use crate::model::{Capabilities, Name};
 
 /// A driver that is ready, over one connection.
 #[derive(Clone)]

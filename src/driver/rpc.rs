@@ -8,11 +8,12 @@ use tonic::{Code, client::Grpc, codec::CompressionEncoding};
 use tonic_prost::ProstCodec;
 use tracing::trace;
 
-use super::{
-    error::{CallError, code_name},
-    socket::Channel,
+use super::socket::Channel;
+use crate::{
+    fence::Fence,
+    model::{CallError, Name, code_name, text},
+    telemetry::Telemetry,
 };
-use crate::{Name, fence::Fence, telemetry::Telemetry, text};
 
 /// The log target of each gRPC message, which needs `-v=5`.
 pub(super) const MESSAGES: &str = "csi_attacher::grpc";

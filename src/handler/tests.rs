@@ -3,16 +3,10 @@
 use serde_json::{Value, json};
 use tonic::Code;
 
-use super::{Errand, Handler, Progress, Step, csi::Csi};
+use super::{Action, Handler, Lesson, Progress, Step, csi::Csi};
 use crate::{
-    cluster::{
-        cache::{Cache, Found, Note},
-        names::NODE_ID_ANNOTATION,
-        objects::Memory,
-        record,
-        watch::Change,
-    },
-    driver::{CallError, Verb},
+    informer::{Cache, Found, Note},
+    model::{CallError, Change, Verb, Write, names::NODE_ID_ANNOTATION, record},
 };
 
 const FINALIZER: &str = "external-attacher/disk";
@@ -31,7 +25,7 @@ impl Cluster {
             version: 0,
             progress: Progress::default(),
         };
-        cluster.cache.volumes_changed(Change::ListEnds("0".into()));
+        cluster.cache.pvs_changed(Change::ListEnds("0".into()));
         cluster.pv("vol", json!({}), json!({}));
         cluster.node("n1", "m1");
         cluster
@@ -62,14 +56,13 @@ impl Cluster {
             metadata,
             json!({ "spec": { "accessModes": ["ReadWriteOnce"], "csi": csi } }),
         );
-        let ticket = self.cache.ask_about_volume(&"pv".into());
-        self.cache
-            .volume_replied("pv", None, ticket, Found::Object(pv));
+        let ticket = self.cache.ask_about_pv(&"pv".into());
+        self.cache.pv_replied("pv", None, ticket, Found::Object(pv));
     }
 
     fn lose_pv(&mut self) {
         let pv = self.object("pv", json!({}), json!({}));
-        self.cache.volumes_changed(Change::Deleted(pv));
+        self.cache.pvs_changed(Change::Deleted(pv));
     }
 
     fn node(&mut self, name: &str, id: &str) {
@@ -96,8 +89,9 @@ impl Cluster {
         self.cache.attachments_changed(Change::Applied(attachment));
     }
 
-    fn remember(&mut self, name: &str, change: impl FnOnce(&mut Memory)) {
-        self.cache.remember(&name.into(), name, change);
+    fn learn(&mut self, name: &str, lesson: Lesson) {
+        self.cache
+            .remember(&name.into(), name, |memory| lesson.teach(memory));
     }
 
     fn answer(&mut self, id: &str, code: Code) {
@@ -127,21 +121,20 @@ impl Cluster {
         ) {
             Step::Rest => "rest".into(),
             Step::Wait(wait) => wait.to_string(),
-            Step::Fail(message) => format!("fail: {message}"),
-            Step::Refused(error) => format!("fail: {error}"),
-            Step::Volume(_, need) => format!("{need:?} the PV"),
-            Step::Send(Errand::Claim { record, hold, .. }) => {
-                format!("claim {:?}, hold {hold:?}", record.node_ids)
+            Step::Fail(failure) => format!("fail: {}", failure.message),
+            Step::AskForPv(_, need) => format!("PV {need:?}"),
+            Step::Do(Action::Write(Write::AddFinalizer { record, pv, .. })) => {
+                format!("add finalizer {:?}, PV {pv:?}", record.node_ids)
             }
-            Step::Send(Errand::Record(record)) => {
+            Step::Do(Action::Write(Write::AddRecord { record, .. })) => {
                 format!("record {} {:?}", record.handle, record.node_ids)
             }
-            Step::Send(Errand::ReadSecret(secret)) => format!("read {}", secret.name),
-            Step::Send(errand) => format!("{errand:?}"),
-            Step::Call(call) if matches!(call.verb, Verb::Publish(..)) => {
-                format!("publish {} {}", call.handle, call.node_id)
-            }
-            Step::Call(call) => format!("unpublish {} {}", call.handle, call.node_id),
+            Step::Do(Action::GetSecret(secret)) => format!("read {}", secret.name),
+            Step::Do(Action::Call(call)) => match call.verb {
+                Verb::Publish(..) => format!("publish {} {}", call.handle, call.node_id),
+                Verb::Unpublish(_) => format!("unpublish {} {}", call.handle, call.node_id),
+            },
+            Step::Do(action) => action.name().into(),
         }
     }
 
@@ -152,7 +145,7 @@ impl Cluster {
     }
 }
 
-fn claimed(ids: &[&str]) -> Value {
+fn recorded(ids: &[&str]) -> Value {
     let record = json!({ "version": 1, "uid": "a", "handle": "vol", "nodeIDs": ids }).to_string();
     json!({ "finalizers": [FINALIZER], "annotations": { NODE_ID_ANNOTATION: ids.last(), record::ANNOTATION: record } })
 }
@@ -171,13 +164,13 @@ fn no_publish_before_both_finalizers() {
     let mut cluster = Cluster::new();
     cluster.pv("vol", json!({ "finalizers": [] }), json!({}));
     cluster.attachment("a", "n1", json!({}), false);
-    cluster.expect(r#"claim ["m1"], hold Some("pv")"#);
-    cluster.attachment("a", "n1", claimed(&["m1"]), false);
-    cluster.expect("Hold the PV");
+    cluster.expect(r#"add finalizer ["m1"], PV Some("pv")"#);
+    cluster.attachment("a", "n1", recorded(&["m1"]), false);
+    cluster.expect("PV Finalizer");
     cluster.pv("vol", json!({}), json!({}));
     cluster.expect("publish vol m1");
     cluster.cache.start_term(None);
-    cluster.expect("Hold the PV");
+    cluster.expect("PV Finalizer");
 }
 
 #[test]
@@ -198,50 +191,50 @@ fn the_secret_and_the_node_id_come_before_the_finalizer() {
 #[test]
 fn a_new_node_id_is_on_record_before_its_publish() {
     let mut cluster = Cluster::new();
-    cluster.attachment("a", "n1", claimed(&["m1"]), false);
+    cluster.attachment("a", "n1", recorded(&["m1"]), false);
     cluster.node("n1", "m2");
-    cluster.expect(r#"claim ["m1", "m2"]"#);
+    cluster.expect(r#"add finalizer ["m1", "m2"]"#);
 }
 
 #[test]
 fn another_handle_is_never_published_and_never_unpublished() {
     let mut cluster = Cluster::new();
-    cluster.attachment("a", "n1", claimed(&["m1"]), false);
+    cluster.attachment("a", "n1", recorded(&["m1"]), false);
     cluster.pv("other", json!({ "uid": "new" }), json!({}));
     cluster.expect("fail: the volume's handle is now other");
-    cluster.attachment("a", "n1", deleted(claimed(&["m1"])), false);
+    cluster.attachment("a", "n1", deleted(recorded(&["m1"])), false);
     cluster.expect("unpublish vol m1");
 }
 
 #[test]
 fn a_single_node_volume_waits_for_its_old_node() {
     let mut cluster = Cluster::new();
-    cluster.attachment("old", "n0", deleted(claimed(&["m0"])), true);
+    cluster.attachment("old", "n0", deleted(recorded(&["m0"])), true);
     cluster.attachment("a", "n1", json!({}), false);
     cluster.expect("waiting for node n0 to let go");
-    cluster.remember("old", |memory| memory.outwaited = true);
-    cluster.expect("claim");
-    cluster.attachment("second", "n2", claimed(&["m2"]), true);
+    cluster.learn("old", Lesson::Outwaited);
+    cluster.expect("add finalizer");
+    cluster.attachment("second", "n2", recorded(&["m2"]), true);
     cluster.expect("waiting for node n2 to let go");
 }
 
 #[test]
 fn a_node_that_was_only_ever_refused_the_disk_is_not_waited_for() {
     for (added_here, refusals, next) in [
-        (true, &[true, true][..], "claim"),
+        (true, &[true, true][..], "add finalizer"),
         (true, &[false, true], "waiting for node n0"),
         (false, &[true], "waiting for node n0"),
     ] {
         let mut cluster = Cluster::new();
-        cluster.attachment("old", "n0", claimed(&["m0"]), false);
+        cluster.attachment("old", "n0", recorded(&["m0"]), false);
         cluster.attachment("a", "n1", json!({}), false);
         if added_here {
-            cluster.remember("old", |memory| memory.publishes.first_finalizer_added());
+            cluster.learn("old", Lesson::FirstFinalizer);
         }
         for &refused in refusals {
-            cluster.remember("old", |memory| memory.publishes.started());
+            cluster.learn("old", Lesson::PublishStarted);
             cluster.expect("waiting for node n0");
-            cluster.remember("old", |memory| memory.publishes.ended(refused));
+            cluster.learn("old", Lesson::PublishEnded { refused });
         }
         cluster.expect(next);
         cluster.cache.start_term(None);
@@ -252,7 +245,7 @@ fn a_node_that_was_only_ever_refused_the_disk_is_not_waited_for() {
 #[test]
 fn a_disk_always_has_someone_who_will_unpublish_it() {
     let mut cluster = Cluster::new();
-    cluster.attachment("a", "gone", deleted(claimed(&["m1"])), true);
+    cluster.attachment("a", "gone", deleted(recorded(&["m1"])), true);
     cluster.attachment("b", "n1", json!({}), true);
     cluster.expect("waiting for VolumeAttachment b to get our finalizer");
     cluster.attachment(
@@ -266,8 +259,8 @@ fn a_disk_always_has_someone_who_will_unpublish_it() {
     let mut cluster = Cluster::new();
     cluster.attachment("a", "n1", json!({}), true);
     cluster.expect("rest");
-    cluster.attachment("b", "gone", deleted(claimed(&["m1"])), true);
-    cluster.expect(r#"claim ["m1"]"#);
+    cluster.attachment("b", "gone", deleted(recorded(&["m1"])), true);
+    cluster.expect(r#"add finalizer ["m1"]"#);
 }
 
 #[test]
@@ -276,7 +269,7 @@ fn a_copy_is_attached_and_detached_by_its_own_pv_and_csinode() {
     let copy = json!({ "finalizers": [FINALIZER], "annotations": { NODE_ID_ANNOTATION: "m0", record::ANNOTATION: record } });
     let mut cluster = Cluster::new();
     cluster.attachment("a", "n1", copy.clone(), false);
-    cluster.expect(r#"claim ["m1"]"#);
+    cluster.expect(r#"add finalizer ["m1"]"#);
     cluster.attachment("a", "n1", deleted(copy), false);
     cluster.expect("unpublish vol m1");
     cluster.node("n1", "");
@@ -286,49 +279,49 @@ fn a_copy_is_attached_and_detached_by_its_own_pv_and_csinode() {
 #[test]
 fn with_only_the_record_left_its_last_id_is_the_current_one() {
     let mut cluster = Cluster::new();
-    let mut metadata = deleted(claimed(&["m0", "m1"]));
+    let mut metadata = deleted(recorded(&["m0", "m1"]));
     metadata["annotations"][NODE_ID_ANNOTATION] = "".into();
     cluster.attachment("a", "gone", metadata, true);
     cluster.answer("m0", Code::NotFound);
     cluster.expect("unpublish vol m1");
     cluster.answer("m1", Code::Ok);
-    cluster.expect("Release");
+    cluster.expect("RemoveFinalizer");
 }
 
 #[test]
 fn a_repair_goes_only_to_the_id_that_the_listing_was_searched_for() {
     let mut cluster = Cluster::new();
-    cluster.attachment("a", "n1", claimed(&["m1"]), true);
+    cluster.attachment("a", "n1", recorded(&["m1"]), true);
     cluster.progress.repair = Some("m1".into());
     cluster.node("n1", "m2");
     cluster.expect("rest");
 }
 
 #[test]
-fn a_claim_in_flight_holds_the_volume_too() {
+fn a_finalizer_on_its_way_holds_the_volume_too() {
     let mut cluster = Cluster::new();
     cluster.attachment("rival", "n0", json!({}), false);
     cluster.attachment("a", "n1", json!({}), false);
-    cluster.expect("claim");
-    cluster.remember("rival", |memory| memory.claiming = Some("m0".into()));
+    cluster.expect("add finalizer");
+    cluster.learn("rival", Lesson::AddingId("m0".into()));
     cluster.expect("waiting for node n0 to let go");
 }
 
 #[test]
 fn a_repair_never_takes_a_disk_from_another_node() {
     let mut cluster = Cluster::new();
-    cluster.attachment("a", "n1", claimed(&["m1"]), true);
+    cluster.attachment("a", "n1", recorded(&["m1"]), true);
     cluster.progress.repair = Some("m1".into());
     cluster.expect("publish vol m1");
-    cluster.attachment("fenced-us", "n2", claimed(&["m2"]), true);
-    cluster.remember("fenced-us", |memory| memory.outwaited = true);
+    cluster.attachment("fenced-us", "n2", recorded(&["m2"]), true);
+    cluster.learn("fenced-us", Lesson::Outwaited);
     cluster.expect("rest");
 }
 
 #[test]
 fn an_unknown_old_id_is_tolerated_only_when_the_current_one_succeeds() {
     let mut cluster = Cluster::new();
-    cluster.attachment("a", "n1", deleted(claimed(&["m1"])), true);
+    cluster.attachment("a", "n1", deleted(recorded(&["m1"])), true);
     cluster.node("n1", "m2");
     cluster.expect("unpublish vol m1");
     cluster.answer("m1", Code::NotFound);
@@ -337,25 +330,25 @@ fn an_unknown_old_id_is_tolerated_only_when_the_current_one_succeeds() {
     cluster.expect("fail: rpc error: code = NotFound");
     cluster.node("n1", "m2");
     cluster.answer("m2", Code::Ok);
-    cluster.expect("Release");
+    cluster.expect("RemoveFinalizer");
 }
 
 #[test]
 fn a_disk_is_left_to_a_live_attachment_of_the_same_machine() {
     let mut cluster = Cluster::new();
-    cluster.attachment("a", "gone", deleted(claimed(&["m1"])), true);
+    cluster.attachment("a", "gone", deleted(recorded(&["m1"])), true);
     cluster.attachment("b", "n1", json!({}), false);
     cluster.expect("unpublish vol m1");
-    cluster.attachment("b", "n1", claimed(&["m1"]), true);
-    cluster.expect("Release");
-    cluster.attachment("b", "n1", deleted(claimed(&["m1"])), true);
+    cluster.attachment("b", "n1", recorded(&["m1"]), true);
+    cluster.expect("RemoveFinalizer");
+    cluster.attachment("b", "n1", deleted(recorded(&["m1"])), true);
     cluster.expect("unpublish vol m1");
 }
 
 #[test]
 fn an_id_that_the_go_sidecar_added_is_unpublished_too() {
     let mut cluster = Cluster::new();
-    let mut metadata = deleted(claimed(&["m0"]));
+    let mut metadata = deleted(recorded(&["m0"]));
     metadata["annotations"][NODE_ID_ANNOTATION] = "m1".into();
     cluster.attachment("a", "gone", metadata, true);
     cluster.expect("unpublish vol m0");
@@ -398,7 +391,7 @@ fn a_record_from_a_newer_version_is_never_guessed_at() {
 }
 
 #[test]
-fn detached_is_written_only_after_our_own_release() {
+fn detached_is_written_only_after_we_removed_the_finalizer() {
     let mut cluster = Cluster::new();
     cluster.attachment(
         "a",
@@ -407,55 +400,55 @@ fn detached_is_written_only_after_our_own_release() {
         true,
     );
     cluster.expect("rest");
-    cluster.progress.released = true;
+    cluster.progress.detached = Some("vol".into());
     cluster.expect("MarkDetached");
 }
 
 #[test]
 fn a_driver_that_can_no_longer_unpublish_leaves_an_error_and_the_finalizer() {
     let mut cluster = Cluster::new();
-    cluster.attachment("a", "n1", deleted(claimed(&["m1"])), true);
+    cluster.attachment("a", "n1", deleted(recorded(&["m1"])), true);
     let attachment = cluster.cache.attachments().get("a").unwrap();
     let step = super::trivial::Trivial.next_step(&cluster.cache, attachment, &cluster.progress);
-    assert!(matches!(step, Step::Fail(message) if message.contains("no longer offers")));
+    assert!(matches!(step, Step::Fail(it) if it.message.contains("no longer offers")));
 }
 
 #[test]
-fn a_wait_ends_when_the_rivals_claim_turns_out_to_be_for_another_disk() {
+fn a_wait_ends_when_the_rivals_record_turns_out_to_be_for_another_disk() {
     let mut cluster = Cluster::new();
     cluster.attachment("a", "n1", json!({}), false);
     cluster.attachment("b", "n2", json!({}), false);
-    cluster.remember("b", |memory| memory.claiming = Some("m2".into()));
+    cluster.learn("b", Lesson::AddingId("m2".into()));
     cluster.pv("other", json!({ "uid": "recreated" }), json!({}));
     cluster.expect("waiting for node n2");
     assert!(!cluster.let_go("other"));
 
-    cluster.attachment("b", "n2", claimed(&["m2"]), false);
+    cluster.attachment("b", "n2", recorded(&["m2"]), false);
     assert!(cluster.let_go("other"));
-    cluster.expect("claim");
+    cluster.expect("add finalizer");
 }
 
 #[test]
 fn a_wait_ends_when_the_rival_loses_the_node_id_that_was_in_the_way() {
     let mut cluster = Cluster::new();
     cluster.attachment("a", "n1", json!({}), false);
-    cluster.attachment("b", "n2", claimed(&["m1"]), false);
-    cluster.attachment("b", "n2", claimed(&["m1", "m2"]), false);
+    cluster.attachment("b", "n2", recorded(&["m1"]), false);
+    cluster.attachment("b", "n2", recorded(&["m1", "m2"]), false);
     cluster.expect("waiting for node n2");
     assert!(!cluster.let_go("vol"));
 
-    cluster.attachment("b", "n2", claimed(&["m1"]), false);
+    cluster.attachment("b", "n2", recorded(&["m1"]), false);
     assert!(cluster.let_go("vol"));
-    cluster.expect("claim");
+    cluster.expect("add finalizer");
 }
 
 #[test]
 fn no_backoff_is_cut_short_while_nothing_was_let_go() {
     let mut cluster = Cluster::new();
     cluster.attachment("a", "n1", json!({}), false);
-    cluster.attachment("b", "n2", claimed(&["m2"]), false);
-    cluster.remember("b", |memory| memory.claiming = Some("m3".into()));
-    cluster.attachment("b", "n2", claimed(&["m2"]), false);
+    cluster.attachment("b", "n2", recorded(&["m2"]), false);
+    cluster.learn("b", Lesson::AddingId("m3".into()));
+    cluster.attachment("b", "n2", recorded(&["m2"]), false);
     cluster.pv("other", json!({ "uid": "recreated" }), json!({}));
     assert!(!cluster.let_go("vol"));
 }

@@ -1,9 +1,9 @@
 //! For a driver that has nothing to attach.
 
-use super::{Errand, Handler, Progress, Step};
+use super::{Handler, Progress, PvAction, PvNeed, Step};
 use crate::{
-    cluster::{cache::Cache, objects::Attachment},
-    driver::PublishContext,
+    informer::Cache,
+    model::{Attachment, Name, PublishContext, Write},
 };
 
 pub(super) struct Trivial;
@@ -13,17 +13,23 @@ impl Handler for Trivial {
         "trivial"
     }
 
-    fn uses_volumes(&self) -> bool {
+    fn uses_pvs(&self) -> bool {
         false
     }
 
     fn next_step(&self, _: &Cache, attachment: &Attachment, _: &Progress) -> Step {
         if attachment.terminating && attachment.has_finalizer {
-            Step::Fail("the disk may be attached, but the driver no longer offers PUBLISH_UNPUBLISH_VOLUME; go back to a version that does".into())
+            Step::fail(
+                "the disk may be attached, but the driver no longer offers PUBLISH_UNPUBLISH_VOLUME; go back to a version that does",
+            )
         } else if attachment.attached || attachment.terminating {
             Step::Rest
         } else {
-            Step::Send(Errand::MarkAttached(PublishContext::new()))
+            Step::write(Write::MarkAttached(PublishContext::new()))
         }
+    }
+
+    fn next_pv_action(&self, _: &Cache, _: &Name, _: Option<PvNeed>) -> Option<PvAction> {
+        None
     }
 }

@@ -7,7 +7,11 @@ use prometheus::{
     IntGaugeVec, Opts, Registry, Result, TextEncoder, core::Collector,
 };
 
-use crate::volume::has_in_tree_plugin;
+use crate::{
+    controller::{Health, Measurement, Stats},
+    model::{Direction, volume::has_in_tree_plugin},
+    workqueue::LimitReason,
+};
 
 const CALL_BUCKETS: [f64; 13] = [
     0.1, 0.25, 0.5, 1.0, 2.5, 5.0, 10.0, 15.0, 25.0, 50.0, 120.0, 300.0, 600.0,
@@ -20,33 +24,33 @@ const WAIT_BUCKETS: [f64; 14] = [
 pub(crate) struct Metrics {
     registry: Registry,
     calls: HistogramVec,
-    pub attachment_queue: WorkQueue,
-    pub volume_queue: WorkQueue,
+    /// Of attachments and of PVs.
+    queues: [WorkQueue; 2],
     pub lease_held: IntGauge,
     pub lease_slow_renewals: IntCounter,
     /// By direction.
-    pub durations: [Histogram; 2],
-    pub backlog: IntGaugeVec,
-    pub oldest_wait: GaugeVec,
-    pub call_limit: IntGauge,
-    pub call_limit_reason: IntGaugeVec,
-    pub calls_in_flight: IntGauge,
-    pub request_limit: IntGauge,
-    pub flag_bottleneck: IntGaugeVec,
-    pub leader: IntGauge,
-    pub driver_ready: IntGauge,
-    pub drift_repairs: IntCounter,
+    durations: [Histogram; 2],
+    backlog: IntGaugeVec,
+    oldest_wait: GaugeVec,
+    call_limit: IntGauge,
+    call_limit_reason: IntGaugeVec,
+    calls_in_flight: IntGauge,
+    request_limit: IntGauge,
+    flag_bottleneck: IntGaugeVec,
+    leader: IntGauge,
+    driver_ready: IntGauge,
+    drift_repairs: IntCounter,
 }
 
 /// One of the Go sidecar's two work queues. Here an item is one request or call.
-pub(crate) struct WorkQueue {
-    pub depth: IntGauge,
-    pub adds: IntCounter,
-    pub retries: IntCounter,
-    pub queued: Histogram,
-    pub worked: Histogram,
-    pub unfinished: Gauge,
-    pub longest: Gauge,
+struct WorkQueue {
+    depth: IntGauge,
+    adds: IntCounter,
+    retries: IntCounter,
+    queued: Histogram,
+    worked: Histogram,
+    unfinished: Gauge,
+    longest: Gauge,
 }
 
 struct Builder(Registry);
@@ -145,7 +149,6 @@ impl Builder {
 impl Metrics {
     pub(super) fn new() -> Result<Self> {
         let new = Builder(Registry::new());
-        let [attachment_queue, volume_queue] = new.work_queues()?;
         let call_labels = ["driver_name", "method_name", "grpc_status_code", "migrated"];
         let lease_held = new.gauges(
             "leader_election_master_status",
@@ -164,8 +167,7 @@ impl Metrics {
                 &call_labels,
                 &CALL_BUCKETS,
             )?,
-            attachment_queue,
-            volume_queue,
+            queues: new.work_queues()?,
             lease_held: lease_held.with_label_values(&[""]),
             lease_slow_renewals: slow_renewals.with_label_values(&[""]),
             durations: [
@@ -227,6 +229,55 @@ impl Metrics {
             prometheus::process_collector::ProcessCollector::for_self(),
         ))?;
         Ok(())
+    }
+
+    pub fn record(&self, measurement: Measurement) {
+        let queue = |queue| &self.queues[queue as usize];
+        match measurement {
+            Measurement::Added(to) => queue(to).adds.inc(),
+            Measurement::Retried(on) => queue(on).retries.inc(),
+            Measurement::Queued(on, time) => queue(on).queued.observe(time.as_secs_f64()),
+            Measurement::Worked(on, time) => queue(on).worked.observe(time.as_secs_f64()),
+            Measurement::Finished(direction, time) => {
+                self.durations[direction as usize].observe(time.as_secs_f64());
+            }
+            Measurement::Repaired => self.drift_repairs.inc(),
+            Measurement::Stats(stats) => self.set_gauges(&stats),
+        }
+    }
+
+    fn set_gauges(&self, stats: &Stats) {
+        for (queue, stats) in self.queues.iter().zip(&stats.queues) {
+            queue.depth.set(stats.depth);
+            queue.unfinished.set(stats.unfinished.as_secs_f64());
+            queue.longest.set(stats.longest.as_secs_f64());
+        }
+        for direction in Direction::BOTH {
+            let (label, oldest) = (direction.label(), stats.oldest[direction as usize]);
+            self.oldest_wait
+                .with_label_values(&[label])
+                .set(oldest.as_secs_f64());
+            for (cause, count) in &stats.waiting[direction as usize] {
+                self.backlog.with_label_values(&[label, cause]).set(*count);
+            }
+        }
+        self.calls_in_flight.set(stats.calls_in_flight as i64);
+        self.call_limit.set(stats.call_limit as i64);
+        self.request_limit.set(stats.request_limit as i64);
+        for reason in LimitReason::ALL {
+            let gauge = self.call_limit_reason.with_label_values(&[reason.label()]);
+            gauge.set((reason == stats.call_limit_reason).into());
+        }
+        for (flag, is_bottleneck) in stats.flags {
+            self.flag_bottleneck
+                .with_label_values(&[flag])
+                .set(is_bottleneck.into());
+        }
+    }
+
+    pub(super) fn set_health(&self, health: Health) {
+        self.leader.set((health.leads && health.has_listed).into());
+        self.driver_ready.set(health.has_driver.into());
     }
 
     pub fn observe_call(

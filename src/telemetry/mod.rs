@@ -1,4 +1,10 @@
-//! Logs, metrics and health.
+//! Logs, metrics and health, and the HTTP routes that show the last two.
+//!
+//! ```text
+//! tracing events, from anywhere ──▶ logs ─────▶ stderr
+//! the controller's Measurements ──▶ metrics ─┬▶ http: /metrics, /readyz, /healthz
+//! the controller's Health, the Lease ────────┘
+//! ```
 
 pub(crate) mod http;
 pub(crate) mod logs;
@@ -11,6 +17,8 @@ use std::{
 
 use metrics::Metrics;
 use tokio::time::Instant;
+
+use crate::controller;
 
 /// How long past its Lease a leader counts as healthy, as in the Go sidecar.
 const LEASE_GRACE: Duration = Duration::from_secs(20);
@@ -46,7 +54,13 @@ impl Telemetry {
         self.health(|health| health.ready)
     }
 
-    pub fn set_ready(&self, ready: Result<(), &'static str>) {
+    pub fn set_health(&self, health: controller::Health) {
+        self.metrics.set_health(health);
+        let ready = match (health.has_driver, health.has_listed) {
+            (false, _) => Err("the driver is not ready"),
+            (true, false) => Err("the objects are not listed yet"),
+            (true, true) => Ok(()),
+        };
         self.health(|health| health.ready = ready);
     }
 

@@ -12,14 +12,14 @@ use tower::{BoxError, service_fn};
 
 use super::{api::Reply, driver::Answer, faults::Fault, object::Kind, store::Frame, world::Shared};
 use crate::{
-    attacher::Ports,
-    cluster::{
-        api::{Api, Body},
-        lease::Candidate,
+    apiserver::{
+        client::{Api, Body},
         transport::Transport,
     },
     driver::socket::{Channel, Connection},
     fence::Fence,
+    leader::Candidate,
+    run::Ports,
 };
 
 /// A gRPC message follows a flag and its length.

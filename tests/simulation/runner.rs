@@ -27,7 +27,7 @@ use super::{
     ports,
     world::{Counts, Shared, World},
 };
-use crate::{Config, attacher::operate, telemetry::Telemetry};
+use crate::{Config, run::operate, telemetry::Telemetry};
 
 /// Virtual time stands still while a process is busy, so a busy loop would never end.
 const MAX_POLLS_IN_A_ROW: u32 = 2000;

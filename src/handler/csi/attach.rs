@@ -3,10 +3,8 @@
 
 use super::{Case, Unless};
 use crate::{
-    Name,
-    driver::{Call, Verb},
-    handler::{Errand, Need, Peer, Published, Step, Wait},
-    volume::Volume,
+    handler::{Action, PvNeed, Step, old_node, progress::Published},
+    model::{Call, Name, NodeId, Peer, Verb, VolumeHandle, Wait, Write, record::Record},
 };
 
 impl Case<'_> {
@@ -18,8 +16,8 @@ impl Case<'_> {
         match &self.progress.repair {
             _ if !self.attachment.attached => self.publish(),
             // The listing says nothing of another ID than the one that it was searched for.
-            Some(missing_on) if self.current_id() == Some(missing_on) => {
-                // A repair never outwaits another node, from which it might take the disk.
+            Some(missing_on) if self.registered_id(self.attachment) == Some(missing_on) => {
+                // A repair that cannot go ahead is dropped. The next listing asks for it again.
                 self.publish().map_err(|step| match step {
                     Step::Wait(_) | Step::Fail(_) => Step::Rest,
                     other => other,
@@ -29,110 +27,122 @@ impl Case<'_> {
         }
     }
 
-    /// The finalizer may have been stripped during the call, or lost to a restore of etcd.
-    fn mark_attached(&self, published: &Published) -> Unless<Step> {
-        let Published { call, context } = published;
-        self.record()?;
-        if !self.attachment.will_unpublish(&call.node_id) {
-            return Err(self.claim(&call.handle, call.secret.clone(), &call.node_id, None));
-        }
-        Ok(Step::Send(Errand::MarkAttached(context.clone())))
-    }
-
-    /// A detach leaves the disk on our machine only once we are sure to unpublish it.
-    fn take_over_from_a_leaving_peer(&self) -> Unless<()> {
-        let (attachment, Ok(record)) = (self.attachment, self.record()) else {
-            return Ok(());
-        };
-        let mut unsure = self
-            .ids_held_by(attachment)
-            .filter(|id| !attachment.will_unpublish(id));
-        let is_being_left = |id: &&Name| {
-            let mut peers = attachment.handle.iter().flat_map(|it| self.peers(it));
-            peers.any(|(_, peer)| {
-                peer.terminating && peer.has_finalizer && self.ids_to_unpublish(peer).contains(id)
-            })
-        };
-        let (Some(node_id), Some(handle)) = (unsure.find(is_being_left), &attachment.handle) else {
-            return Ok(());
-        };
-        let secret = match (record, self.cache.volume(attachment)) {
-            (Some(record), _) => record.secret.clone(),
-            (None, Some(volume)) => volume.secret.clone(),
-            (None, None) => return Ok(()),
-        };
-        Err(self.claim(handle, secret, node_id, None))
-    }
-
     fn publish(&self) -> Unless<Step> {
+        let attachment = self.attachment;
         let record = self.record()?;
         let volume = self.volume()?;
-        let hold = self.unheld_pv()?;
+        let bare_pv = self.pv_without_finalizer()?;
         if let Some(record) = record.filter(|record| record.handle != volume.handle) {
-            return Err(Step::Fail(format!(
+            return Err(Step::fail(format!(
                 "the volume's handle is now {}, but this attachment was made for {}; delete the attachment to start over",
                 volume.handle, record.handle
             )));
         }
-        let access = volume
-            .access
-            .map_err(|error| Step::Fail(error.to_string()))?;
-        let node_id = self.current_id().ok_or_else(|| self.wait_for_node())?;
+        let access = volume.access.map_err(Step::fail)?;
+        let node_id = self.registered_id(attachment);
+        let node_id = node_id.ok_or_else(|| self.wait_for_node())?;
         if !access.is_multi_node() {
-            self.no_other_node_has(volume, node_id)?;
+            self.no_other_node_has(&volume.handle, node_id)?;
         }
-        self.secret_in_hand(volume.secret.as_ref())?;
+        let secrets = self.secrets(&volume.secret)?;
 
-        let wanted = self.record_of(&volume.handle, volume.secret.clone(), Some(node_id));
-        if !self.attachment.has_finalizer
-            || record != Some(&wanted)
-            || self.attachment.node_id.as_ref() != Some(node_id)
-        {
-            return Err(self.claim(&volume.handle, volume.secret.clone(), node_id, hold));
+        let wanted = self.record_of(&volume.handle, &volume.secret, Some(node_id));
+        let is_on_record = record == Some(&wanted) && attachment.node_id.as_ref() == Some(node_id);
+        if !attachment.has_finalizer || !is_on_record {
+            return Err(add_finalizer(wanted, node_id, bare_pv));
         }
-        if let Some(name) = hold {
-            return Err(Step::Volume(name, Need::Hold));
+        if let Some(name) = bare_pv {
+            return Err(Step::AskForPv(name, PvNeed::Finalizer));
         }
-        Ok(Step::Call(Call {
+        Ok(Step::Do(Action::Call(Call {
+            verb: Verb::Publish(volume.clone(), access),
             handle: volume.handle.clone(),
             node_id: node_id.clone(),
-            verb: Verb::Publish(volume.clone(), access),
-            secret: volume.secret.clone(),
-        }))
+            secrets,
+        })))
     }
 
     /// The PV's name, while our finalizer is not on it for certain.
-    fn unheld_pv(&self) -> Unless<Option<Name>> {
-        let (Some(name), Some(pv)) = (
-            self.attachment.volume_name(),
-            self.cache.persistent_volume(self.attachment),
-        ) else {
+    fn pv_without_finalizer(&self) -> Unless<Option<Name>> {
+        let (Some(name), Some(pv)) = (self.attachment.pv_name(), self.cache.pv(self.attachment))
+        else {
             return Ok(None);
         };
         // A deleted PV stays for as long as its pod runs, and so does the need for its disk.
         if pv.terminating && !(self.attachment.attached && pv.has_finalizer) {
-            return Err(Step::Fail(format!(
+            return Err(Step::fail(format!(
                 "PersistentVolume {name} is marked for deletion"
             )));
         }
         Ok((!pv.confirmed).then(|| name.clone()))
     }
 
-    /// Each old attachment is waited for once, and only if its node may have the disk.
-    fn no_other_node_has(&self, volume: &Volume, node_id: &Name) -> Unless<()> {
+    fn no_other_node_has(&self, handle: &VolumeHandle, node_id: &NodeId) -> Unless<()> {
         let is_repair = self.attachment.attached;
-        let holder = self.peers(&volume.handle).find(|(_, peer)| {
+        let holder = self.peers(handle).find(|(_, peer)| {
             // A peer that is still getting its finalizer will itself wait for one that has it.
-            let claiming = peer.memory.claiming.as_ref();
-            let claiming = claiming.filter(|_| !self.attachment.has_finalizer);
-            let mut ids = self.ids_held_by(peer).chain(claiming);
-            ids.any(|id| id != node_id)
-                && !peer.never_got_disk()
-                && (is_repair || !peer.memory.outwaited)
+            let adding = peer.memory.adding_id.as_ref();
+            let adding = adding.filter(|_| !self.attachment.has_finalizer);
+            let mut ids = self.ids_held_by(peer).chain(adding);
+            ids.any(|id| id != node_id) && old_node::is_worth_waiting_for(peer, is_repair)
         });
         match holder {
             Some((name, peer)) => Err(Step::Wait(Wait::OldNode(Peer::new(name, peer)))),
             None => Ok(()),
         }
     }
+
+    /// The finalizer may have been stripped during the call, or lost to a restore of etcd.
+    fn mark_attached(
+        &self,
+        Published {
+            volume,
+            node_id,
+            context,
+        }: &Published,
+    ) -> Unless<Step> {
+        self.record()?;
+        if !self.attachment.will_unpublish(node_id) {
+            let record = self.record_of(&volume.handle, &volume.secret, Some(node_id));
+            return Err(add_finalizer(record, node_id, None));
+        }
+        Ok(Step::write(Write::MarkAttached(context.clone())))
+    }
+
+    /// Another attachment's detach leaves the disk on our machine only once we will unpublish it.
+    fn take_over_from_a_leaving_peer(&self) -> Unless<()> {
+        let attachment = self.attachment;
+        let secret = match (self.record(), self.cache.volume(attachment)) {
+            (Ok(Some(record)), _) => &record.secret,
+            (Ok(None), Some(volume)) => &volume.secret,
+            _ => return Ok(()),
+        };
+        let Some(handle) = &attachment.handle else {
+            return Ok(());
+        };
+        let is_being_left = |id: &NodeId| {
+            let mut leaving = self
+                .peers(handle)
+                .filter(|(_, it)| it.terminating && it.has_finalizer);
+            leaving.any(|(_, peer)| self.ids_to_unpublish(peer).contains(&id))
+        };
+        let mut ids = self.ids_held_by(attachment);
+        match ids.find(|id| !attachment.will_unpublish(id) && is_being_left(id)) {
+            Some(id) => Err(add_finalizer(
+                self.record_of(handle, secret, Some(id)),
+                id,
+                None,
+            )),
+            None => Ok(()),
+        }
+    }
+}
+
+fn add_finalizer(record: Record, node_id: &NodeId, pv: Option<Name>) -> Step {
+    let node_id = node_id.clone();
+    Step::write(Write::AddFinalizer {
+        record,
+        node_id,
+        pv,
+    })
 }

@@ -2,10 +2,8 @@
 
 use super::{Case, Unless};
 use crate::{
-    Name,
-    cluster::objects::Attachment,
-    driver::{Call, Verb},
-    handler::{Errand, Peer, Step, Wait},
+    handler::{Action, Failure, Step},
+    model::{Attachment, Call, Name, NodeId, Peer, Verb, VolumeHandle, Wait, WaitReason, Write},
 };
 
 impl Case<'_> {
@@ -13,43 +11,34 @@ impl Case<'_> {
         let attachment = self.attachment;
         if !attachment.has_finalizer {
             // Another finalizer keeps the object. If an operator removed ours, we know nothing.
-            let outdated =
-                self.progress.released && (attachment.attached || attachment.has_detach_error);
-            return Ok(if outdated {
-                Step::Send(Errand::MarkDetached)
-            } else {
-                Step::Rest
+            let is_outdated = attachment.attached || attachment.has_detach_error;
+            return Ok(match self.progress.detached {
+                Some(_) if is_outdated => Step::write(Write::MarkDetached),
+                _ => Step::Rest,
             });
         }
+        // The record comes first, since the PV may have gone or been made anew for another disk.
         let (handle, secret, volume) = match (self.record()?, &attachment.memory.orphan_of) {
-            (Some(record), _) => match self
-                .cache
-                .volume(attachment)
-                .filter(|volume| volume.handle == record.handle)
-            {
-                Some(volume) => (&record.handle, &volume.secret, Some(volume)),
-                None => (&record.handle, &record.secret, None),
+            (Some(record), _) => match self.cache.volume(attachment) {
+                Some(it) if it.handle == record.handle => (&it.handle, &it.secret, Some(it)),
+                _ => (&record.handle, &record.secret, None),
             },
-            (None, Some(volume)) => (&volume.handle, &volume.secret, Some(volume)),
-            (None, None) => self
-                .volume()
-                .map(|volume| (&volume.handle, &volume.secret, Some(volume)))?,
+            (None, Some(it)) => (&it.handle, &it.secret, Some(it)),
+            (None, None) => self.volume().map(|it| (&it.handle, &it.secret, Some(it)))?,
         };
         let ids = self.ids_to_unpublish(attachment);
         let current = *ids.last().ok_or_else(|| self.wait_for_node())?;
-        let (shared, ours): (Vec<&Name>, Vec<&Name>) = ids
-            .into_iter()
-            .partition(|id| self.users(handle, id).next().is_some());
+        let is_shared = |id: &&NodeId| self.users(handle, id).next().is_some();
+        let (shared, ours): (Vec<_>, Vec<_>) = ids.into_iter().partition(is_shared);
 
         let answers = &self.progress.unpublished;
         if let Some(&node_id) = ours.iter().find(|id| !answers.contains_key(**id)) {
-            self.secret_in_hand(secret.as_ref())?;
-            return Ok(Step::Call(Call {
+            return Ok(Step::Do(Action::Call(Call {
+                verb: Verb::Unpublish(volume.cloned()),
                 handle: handle.clone(),
                 node_id: node_id.clone(),
-                verb: Verb::Unpublish(volume.cloned()),
-                secret: secret.clone(),
-            }));
+                secrets: self.secrets(secret)?,
+            })));
         }
         // An old ID may be unknown to the driver only if the current one shows that the volume is not.
         let mut doubts = ours
@@ -58,29 +47,33 @@ impl Case<'_> {
         if let Some(error) = doubts.next_back()
             && answers.get(current) != Some(&Ok(()))
         {
-            return Err(Step::Refused(error.clone()));
+            return Err(Step::Fail(Failure::refusal(error, WaitReason::Retry)));
         }
         for node_id in shared {
             self.someone_will_unpublish(handle, node_id)?;
         }
-        Ok(Step::Send(Errand::Release))
+        Ok(Step::write(Write::RemoveFinalizer(handle.clone())))
     }
 
     /// The live attachments that use the disk on this machine, as when it came back under another
     /// node name. The disk is never taken from them.
-    fn users(&self, handle: &Name, node_id: &Name) -> impl Iterator<Item = (&Name, &Attachment)> {
+    fn users(
+        &self,
+        handle: &VolumeHandle,
+        node_id: &NodeId,
+    ) -> impl Iterator<Item = (&Name, &Attachment)> {
         self.peers(handle).filter(move |(_, peer)| {
             !peer.terminating && self.ids_held_by(peer).any(|id| id == node_id)
         })
     }
 
-    fn someone_will_unpublish(&self, handle: &Name, node_id: &Name) -> Unless<()> {
-        let surest = self
-            .users(handle, node_id)
-            .max_by_key(|(_, peer)| peer.will_unpublish(node_id));
-        match surest.filter(|(_, peer)| !peer.will_unpublish(node_id)) {
-            Some((name, peer)) => Err(Step::Wait(Wait::SameMachine(Peer::new(name, peer)))),
-            None => Ok(()),
+    fn someone_will_unpublish(&self, handle: &VolumeHandle, node_id: &NodeId) -> Unless<()> {
+        let users = self.users(handle, node_id);
+        match users.max_by_key(|(_, peer)| peer.will_unpublish(node_id)) {
+            Some((name, peer)) if !peer.will_unpublish(node_id) => {
+                Err(Step::Wait(Wait::SameMachine(Peer::new(name, peer))))
+            }
+            _ => Ok(()),
         }
     }
 }

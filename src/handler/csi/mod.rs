@@ -1,19 +1,20 @@
-//! For a driver that attaches through ControllerPublishVolume.
+//! For a driver that attaches through ControllerPublishVolume. This file has the facts that both
+//! directions go by.
 
 mod attach;
 mod detach;
+mod pv;
 
 use std::sync::Arc;
 
-use super::{Errand, Handler, Need, Progress, Step, Wait};
+use super::{Action, Handler, Progress, PvAction, PvNeed, Step};
 use crate::{
-    Name,
-    cluster::{
-        cache::Cache,
-        objects::{Attachment, Source},
+    informer::Cache,
+    model::{
+        Attachment, Name, NodeId, Secrets, Source, VolumeHandle, Wait, Write,
         record::Record,
+        volume::{CsiVolume, SecretRef},
     },
-    volume::{SecretRef, Volume},
 };
 
 pub(super) struct Csi;
@@ -23,7 +24,7 @@ impl Handler for Csi {
         "csi"
     }
 
-    fn uses_volumes(&self) -> bool {
+    fn uses_pvs(&self) -> bool {
         true
     }
 
@@ -33,20 +34,18 @@ impl Handler for Csi {
             attachment,
             progress,
         };
-        let step = case.record_inherited().and_then(|()| {
-            if attachment.terminating {
-                case.detach()
-            } else {
-                case.attach()
-            }
-        });
-        step.unwrap_or_else(|earlier| earlier)
+        case.next_step().unwrap_or_else(|earlier| earlier)
+    }
+
+    fn next_pv_action(&self, cache: &Cache, pv: &Name, need: Option<PvNeed>) -> Option<PvAction> {
+        pv::next_action(cache, pv, need)
     }
 }
 
 /// An `Err` is a step that must come first, so that `?` reads as "otherwise do that".
 type Unless<T> = Result<T, Step>;
 
+/// One attachment, and all that is known about it.
 struct Case<'a> {
     cache: &'a Cache,
     attachment: &'a Attachment,
@@ -54,91 +53,75 @@ struct Case<'a> {
 }
 
 impl<'a> Case<'a> {
+    fn next_step(&self) -> Unless<Step> {
+        self.record_inherited()?;
+        if self.attachment.terminating {
+            self.detach()
+        } else {
+            self.attach()
+        }
+    }
+
     /// Only once the PV starts to go, so that a swap from the Go sidecar costs no writes.
     fn record_inherited(&self) -> Unless<()> {
-        let gave_up = self.attachment.terminating && self.progress.record_refused;
-        if !self.attachment.is_inherited() || gave_up {
+        let attachment = self.attachment;
+        if !attachment.is_inherited() || self.progress.record_refused {
             return Ok(());
         }
-        let going = self
-            .cache
-            .persistent_volume(self.attachment)
-            .filter(|pv| pv.terminating);
-        match self
-            .attachment
-            .memory
-            .orphan_of
-            .as_ref()
-            .or(going.and_then(|pv| pv.volume.as_ref().ok()))
-        {
-            Some(volume) => Err(Step::Send(Errand::Record(self.record_of(
-                &volume.handle,
-                volume.secret.clone(),
-                None,
-            )))),
+        let going = self.cache.pv(attachment).filter(|pv| pv.terminating);
+        let going = going.and_then(|pv| pv.volume.as_ref().ok());
+        match attachment.memory.orphan_of.as_ref().or(going) {
+            Some(volume) => Err(Step::write(Write::AddRecord {
+                record: self.record_of(&volume.handle, &volume.secret, None),
+                node_id: attachment.node_id.clone(),
+            })),
             None => Ok(()),
         }
     }
 
     fn record(&self) -> Unless<Option<&'a Record>> {
-        self.attachment
-            .record
-            .as_ref()
-            .map(Option::as_deref)
-            .map_err(|error| Step::Fail(error.to_string()))
+        let record = self.attachment.record.as_ref();
+        record.map(Option::as_deref).map_err(Step::fail)
     }
 
     /// The record with every ID so far, and with `node_id` as the latest.
     fn record_of(
         &self,
-        handle: &Name,
-        secret: Option<Arc<SecretRef>>,
-        node_id: Option<&Name>,
+        handle: &VolumeHandle,
+        secret: &Option<Arc<SecretRef>>,
+        node_id: Option<&NodeId>,
     ) -> Record {
-        let earlier = self
-            .attachment
-            .recorded_ids()
-            .filter(|id| Some(*id) != node_id);
+        let Case { attachment, .. } = self;
+        let earlier = attachment.recorded_ids().filter(|id| Some(*id) != node_id);
         let node_ids = earlier.chain(node_id).cloned().collect();
         Record::new(
-            self.attachment.uid.clone(),
+            attachment.uid.clone(),
             handle.clone(),
             node_ids,
-            secret,
+            secret.clone(),
         )
     }
 
-    fn claim(
-        &self,
-        handle: &Name,
-        secret: Option<Arc<SecretRef>>,
-        node_id: &Name,
-        hold: Option<Name>,
-    ) -> Step {
-        Step::Send(Errand::Claim {
-            node_id: node_id.clone(),
-            record: self.record_of(handle, secret, Some(node_id)),
-            hold,
-        })
-    }
-
-    fn volume(&self) -> Unless<&'a Arc<Volume>> {
+    fn volume(&self) -> Unless<&'a Arc<CsiVolume>> {
         match &self.attachment.source {
             Source::Inline(volume) => Ok(volume),
-            Source::Invalid(unusable) => Err(Step::Fail(unusable.error.to_string())),
-            Source::Persistent(name) => match self.cache.volumes().get(name) {
-                Some(pv) => pv
-                    .volume
-                    .as_ref()
-                    .map_err(|it| Step::Fail(format!("PersistentVolume {name}: {}", it.error))),
-                None if self.progress.looked_up => Err(Step::Wait(Wait::Volume(name.clone()))),
-                None => Err(Step::Volume(name.clone(), Need::Lookup)),
+            Source::Invalid(unusable) => Err(Step::fail(&unusable.error)),
+            Source::Pv(name) => match self.cache.pvs().get(name).map(|pv| &pv.volume) {
+                Some(Ok(volume)) => Ok(volume),
+                Some(Err(it)) => Err(Step::fail(format!("PersistentVolume {name}: {}", it.error))),
+                None if self.progress.pv_looked_up => Err(Step::Wait(Wait::Pv(name.clone()))),
+                None => Err(Step::AskForPv(name.clone(), PvNeed::Lookup)),
             },
         }
     }
 
-    fn current_id(&self) -> Option<&'a Name> {
-        self.cache.nodes().get(&self.attachment.node)
+    /// The content of this very Secret. The PV may have been replaced since another was read.
+    fn secrets(&self, wanted: &Option<Arc<SecretRef>>) -> Unless<Option<Secrets>> {
+        match (wanted, &self.progress.secret) {
+            (None, _) => Ok(None),
+            (Some(wanted), Some((read, secrets))) if read == wanted => Ok(Some(secrets.clone())),
+            (Some(wanted), _) => Err(Step::Do(Action::GetSecret(wanted.clone()))),
+        }
     }
 
     fn wait_for_node(&self) -> Step {
@@ -148,49 +131,32 @@ impl<'a> Case<'a> {
         })
     }
 
-    fn secret_in_hand(&self, wanted: Option<&Arc<SecretRef>>) -> Unless<()> {
-        match wanted {
-            Some(wanted)
-                if self
-                    .progress
-                    .secret
-                    .as_ref()
-                    .is_none_or(|(read, _)| read != wanted) =>
-            {
-                Err(Step::Send(Errand::ReadSecret(wanted.clone())))
-            }
-            _ => Ok(()),
-        }
+    /// Our other attachments of the same disk.
+    fn peers(&self, handle: &VolumeHandle) -> impl Iterator<Item = (&'a Name, &'a Attachment)> {
+        let all = self.cache.with_handle(handle);
+        all.filter(|(_, peer)| !std::ptr::eq(*peer, self.attachment))
     }
 
-    /// Our other attachments of the same disk.
-    fn peers(&self, handle: &Name) -> impl Iterator<Item = (&'a Name, &'a Attachment)> {
-        self.cache
-            .with_handle(handle)
-            .filter(|(_, peer)| !std::ptr::eq(*peer, self.attachment))
+    /// The ID in the CSINode of an attachment's node. A Publish goes to no other.
+    fn registered_id(&self, attachment: &Attachment) -> Option<&'a NodeId> {
+        self.cache.nodes().get(&attachment.node)
     }
 
     /// Every ID on record, and last the current one: the node's or, if the node has gone, that of
     /// the latest Publish.
-    fn ids_to_unpublish(&self, attachment: &'a Attachment) -> Vec<&'a Name> {
-        let latest = attachment
-            .node_id
-            .as_ref()
-            .or(attachment.recorded_ids().last());
-        let current = self.cache.nodes().get(&attachment.node).or(latest);
+    fn ids_to_unpublish(&self, attachment: &'a Attachment) -> Vec<&'a NodeId> {
+        let latest = attachment.recorded_ids().last();
+        let latest = attachment.node_id.as_ref().or(latest);
+        let current = self.registered_id(attachment).or(latest);
         let old = attachment.recorded_ids().filter(|id| Some(*id) != current);
         old.chain(current).collect()
     }
 
     /// The node IDs under which an attachment may have its disk. With none on record, its node's.
-    fn ids_held_by(&self, peer: &'a Attachment) -> impl Iterator<Item = &'a Name> {
-        let unrecorded = peer
-            .recorded_ids()
-            .next()
-            .is_none()
-            .then(|| self.cache.nodes().get(&peer.node));
-        peer.recorded_ids()
-            .chain(unrecorded.flatten())
-            .filter(|_| peer.may_hold_disk())
+    fn ids_held_by(&self, attachment: &'a Attachment) -> impl Iterator<Item = &'a NodeId> {
+        let has_none = attachment.recorded_ids().next().is_none();
+        let unrecorded = self.registered_id(attachment).filter(|_| has_none);
+        let ids = attachment.recorded_ids().chain(unrecorded);
+        ids.filter(|_| attachment.may_hold_disk())
     }
 }

@@ -13,7 +13,7 @@ use tracing::{
 };
 
 use super::{source, verbosity};
-use crate::text::{is_unsafe, with_causes};
+use crate::model::text::{is_unsafe, with_causes};
 
 pub(super) struct Line {
     site: &'static Metadata<'static>,

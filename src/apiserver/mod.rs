@@ -1,0 +1,18 @@
+//! The way to the API server: lists and watches that come in, and requests that go out.
+//!
+//! ```text
+//! watch::follow ─────┐
+//!                    ├─▶ client::Api ─▶ transport ─▶ kube-apiserver
+//! requests::perform ─┘   deadlines,     TLS, credentials
+//!                        the fence      from a kubeconfig
+//! ```
+//!
+//! No request is retried or buffered here, since that could outlast the Lease.
+
+pub(crate) mod client;
+pub(crate) mod kubeconfig;
+mod page;
+pub(crate) mod requests;
+mod secret;
+pub(crate) mod transport;
+pub(crate) mod watch;

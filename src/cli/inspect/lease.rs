@@ -1,0 +1,50 @@
+//! An attacher's Lease, as seen by someone who looks only once.
+
+use jiff::Timestamp;
+use serde::Deserialize;
+use serde_json::Value;
+
+use crate::model::names;
+
+#[derive(Deserialize)]
+pub(super) struct Lease {
+    pub metadata: LeaseMeta,
+    #[serde(default)]
+    pub spec: LeaseSpec,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub(super) struct LeaseMeta {
+    pub name: String,
+    pub namespace: String,
+    managed_fields: Vec<Value>,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub(super) struct LeaseSpec {
+    pub holder_identity: Option<String>,
+    pub lease_duration_seconds: i32,
+    renew_time: Option<String>,
+}
+
+impl Lease {
+    /// A driver that moved to another namespace leaves its old Lease behind, so the latest counts.
+    pub fn of<'a>(driver: &str, leases: &'a [Self]) -> Option<&'a Self> {
+        let name = names::lease(driver);
+        let named = leases.iter().filter(|lease| lease.metadata.name == name);
+        named.max_by_key(|lease| lease.renewed())
+    }
+
+    /// `renewTime` is by the holder's clock, which may be off. The API server notes by its own
+    /// when that field was last written.
+    pub fn renewed(&self) -> Option<Timestamp> {
+        let writers = self.metadata.managed_fields.iter();
+        writers
+            .filter(|writer| writer["fieldsV1"]["f:spec"]["f:renewTime"].is_object())
+            .filter_map(|writer| writer["time"].as_str()?.parse().ok())
+            .max()
+            .or_else(|| self.spec.renew_time.as_ref()?.parse().ok())
+    }
+}

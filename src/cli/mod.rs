@@ -1,0 +1,136 @@
+//! The process around [`run`]: arguments, logs, signals and the exit code.
+
+mod inspect;
+
+use std::{
+    env,
+    ffi::OsString,
+    fs::OpenOptions,
+    io::{self, Write},
+    process::{self, ExitCode},
+    time::Duration,
+};
+
+use anyhow::Context;
+use tokio::{
+    runtime,
+    signal::unix::{SignalKind, signal},
+    sync::oneshot,
+};
+use tracing::{error, info, warn};
+
+use crate::{
+    Config, ConfigError,
+    config::{self, Refusal},
+    model::text,
+    run,
+    telemetry::logs,
+};
+
+const VERSION: &str = env!("CARGO_PKG_VERSION");
+/// The kubelet shows this file's content in the pod's status.
+const TERMINATION_LOG: &str = "/dev/termination-log";
+/// How long an exit waits for a blocked log pipe. All work has ended by then.
+const LOG_PATIENCE: Duration = Duration::from_secs(5);
+
+/// The binary's `main`. Not part of the library's interface.
+#[doc(hidden)]
+pub fn cli() -> ExitCode {
+    let mut args = env::args_os();
+    let program = args.next().unwrap_or_else(|| "csi-attacher".into());
+    let args: Vec<OsString> = args.collect();
+    if inspect::is_wanted(&program, &args) {
+        return inspect::main(args);
+    }
+    let config = match Config::from_args(args) {
+        Ok(config) => config,
+        Err(ConfigError(refusal)) => return refuse(&program.to_string_lossy(), &refusal),
+    };
+    if let Err(error) = logs::init(&config.logging) {
+        let _ = writeln!(
+            io::stderr(),
+            "error: cannot start the thread for logs: {error}"
+        );
+        return ExitCode::FAILURE;
+    }
+    let code = match run_until_signal(config) {
+        Ok(()) => ExitCode::SUCCESS,
+        Err(failure) => {
+            let message = text::with_causes(failure.as_ref());
+            error!(err = message, "Exiting");
+            leave_termination_message(&message);
+            ExitCode::FAILURE
+        }
+    };
+    logs::flush(LOG_PATIENCE);
+    code
+}
+
+/// Unlike `println!`, this survives a closed pipe.
+fn refuse(program: &str, refusal: &Refusal) -> ExitCode {
+    let code = match refusal {
+        Refusal::Help => return print(&config::help()),
+        Refusal::Version => return print(&format!("{program} {VERSION}\n")),
+        Refusal::Usage(_) => ExitCode::from(2),
+        Refusal::Conflict(_) => ExitCode::FAILURE,
+    };
+    let _ = writeln!(io::stderr(), "error: {refusal}\nSee {program} --help.");
+    leave_termination_message(&refusal.to_string());
+    code
+}
+
+fn print(text: &str) -> ExitCode {
+    let _ = io::stdout().write_all(text.as_bytes());
+    ExitCode::SUCCESS
+}
+
+fn run_until_signal(mut config: Config) -> anyhow::Result<()> {
+    let runtime = runtime::Builder::new_current_thread()
+        .enable_all()
+        .build()
+        .context("cannot start the runtime")?;
+    let outcome = runtime.block_on(async {
+        // First of all, because PID 1 ignores a signal for which it has no handler.
+        let shutdown = first_signal().context("cannot handle signals")?;
+        info!(version = VERSION, "Starting");
+        for warning in config.warnings.drain(..) {
+            warn!("{warning}");
+        }
+        Ok(run(config, shutdown).await?)
+    });
+    // A DNS lookup or an exec plugin that hangs must not delay the exit.
+    runtime.shutdown_background();
+    outcome
+}
+
+/// Resolves at the first SIGTERM or SIGINT. The second ends the process.
+fn first_signal() -> io::Result<impl Future<Output = ()>> {
+    let mut terminate = signal(SignalKind::terminate())?;
+    let mut interrupt = signal(SignalKind::interrupt())?;
+    let (sender, receiver) = oneshot::channel();
+    tokio::spawn(async move {
+        let mut sender = Some(sender);
+        loop {
+            let signal = tokio::select! {
+                _ = terminate.recv() => "SIGTERM",
+                _ = interrupt.recv() => "SIGINT",
+            };
+            let Some(sender) = sender.take() else {
+                error!(signal, "Exiting at once on a second signal");
+                logs::flush(logs::BRIEFLY);
+                process::exit(1);
+            };
+            info!(signal, "Shutting down");
+            let _ = sender.send(());
+        }
+    });
+    Ok(async { receiver.await.unwrap_or_default() })
+}
+
+fn leave_termination_message(message: &str) {
+    let file = OpenOptions::new()
+        .write(true)
+        .truncate(true)
+        .open(TERMINATION_LOG);
+    let _ = file.and_then(|mut file| writeln!(file, "{message}"));
+}

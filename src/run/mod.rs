@@ -143,8 +143,6 @@ pub(crate) async fn operate(
         )
     });
     let (elector, lease) = election.unzip();
-    // The driver is ready, so the Lease is asked for before anything is listed.
-    lease.iter().for_each(|it| _ = it.wanted.send_replace(true));
     let work = EventLoop::new(config, telemetry, api, fence, lease, driver).run(link, shutdown);
     let Some(elector) = elector else {
         return Ok(work.await.outcome?);

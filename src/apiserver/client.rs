@@ -40,6 +40,8 @@ pub(crate) type Body = UnsyncBoxBody<Bytes, BoxError>;
 #[derive(Clone)]
 pub(crate) struct Api {
     transport: Transport,
+    /// For [`Self::fenced`].
+    leader_transport: Transport,
     fence: Fence,
     epoch: watch::Sender<u64>,
     warnings: Arc<Mutex<VecDeque<String>>>,
@@ -244,6 +246,7 @@ pub(crate) struct PageMeta {
 impl Api {
     pub fn new(transport: Transport) -> Self {
         Self {
+            leader_transport: transport.clone(),
             transport,
             fence: Fence::open(),
             epoch: watch::Sender::new(0),
@@ -251,9 +254,17 @@ impl Api {
         }
     }
 
-    /// The same connections, for requests that only the leader may send.
+    /// The leader's requests get connections that close at the Lease's deadline, while lists and
+    /// watches go on.
+    pub fn with_leader_transport(mut self, transport: Transport) -> Self {
+        self.leader_transport = transport;
+        self
+    }
+
+    /// For requests that only the leader may send.
     pub fn fenced(&self, fence: Fence) -> Self {
         Self {
+            transport: self.leader_transport.clone(),
             fence,
             ..self.clone()
         }

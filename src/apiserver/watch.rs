@@ -20,8 +20,10 @@ use crate::{
     workqueue::Backoff,
 };
 
-/// A watch that ends sooner than this is started again only after a pause.
+/// A watch that ends sooner than this, with no event, has not worked.
 const SHORT_WATCH: Duration = Duration::from_secs(1);
+/// While no watch works, lists take its place, at longer and longer intervals.
+const POLL_EVERY: [Duration; 2] = [Duration::from_millis(50), Duration::from_secs(30)];
 /// Pages are parsed as they arrive, so their size costs us no memory.
 const PAGE_SIZE: usize = 2500;
 const LOG_EVERY: Duration = Duration::from_secs(30);
@@ -36,6 +38,7 @@ pub(crate) fn follow<T: Object>(api: Api, collection: String, pause: Duration) -
         phase: Phase::Start,
         version: String::new(),
         backoff: Backoff::api(),
+        polls: Backoff::new(POLL_EVERY[0], POLL_EVERY[1]),
         pause,
         complained: None,
     };
@@ -58,6 +61,7 @@ struct Follower {
     phase: Phase,
     version: String,
     backoff: Backoff,
+    polls: Backoff,
     /// Before the next step.
     pause: Duration,
     complained: Option<Instant>,
@@ -137,6 +141,7 @@ impl Follower {
                 self.phase = Phase::Watching(Lines {
                     stream: self.api.stream(request).await?,
                     started: Instant::now(),
+                    has_worked: false,
                     buffer: Vec::new(),
                     read: 0,
                 });
@@ -147,15 +152,18 @@ impl Follower {
             }
             Phase::Watching(lines) => {
                 let event = lines.next_event::<T>().await;
-                let lasted = lines.started.elapsed() >= SHORT_WATCH;
-                if lasted || matches!(event, Ok(Some(_))) {
+                lines.has_worked |=
+                    matches!(event, Ok(Some(_))) || lines.started.elapsed() >= SHORT_WATCH;
+                let has_worked = lines.has_worked;
+                if has_worked {
                     self.backoff.reset();
+                    self.polls.reset();
                 }
                 let Some(Event { kind, object }) = event? else {
-                    self.phase = Phase::Connecting;
-                    if !lasted {
-                        self.pause = self.backoff.next_delay();
-                    }
+                    (self.phase, self.pause) = match has_worked {
+                        true => (Phase::Connecting, Duration::ZERO),
+                        false => (Phase::Start, self.polls.next_delay()),
+                    };
                     return Ok(None);
                 };
                 self.version.clone_from(&object.meta().resource_version);
@@ -183,8 +191,16 @@ impl Follower {
             ErrorKind::Unavailable => !matches!(self.phase, Phase::Watching(_)),
             kind => kind == ErrorKind::Silent,
         };
+        let cannot_watch = match &self.phase {
+            Phase::Connecting => error.kind == ErrorKind::Forbidden,
+            Phase::Watching(lines) => !lines.has_worked && error.kind == ErrorKind::Unavailable,
+            _ => false,
+        };
         match &mut self.phase {
-            _ if is_away || matches!(error.kind, ErrorKind::Expired | ErrorKind::Refused) => {
+            _ if is_away
+                || cannot_watch
+                || matches!(error.kind, ErrorKind::Expired | ErrorKind::Refused) =>
+            {
                 self.phase = Phase::Start
             }
             // A first page that is asked for again is of a later moment than the part that came.
@@ -193,7 +209,12 @@ impl Follower {
             Phase::Watching(_) => self.phase = Phase::Connecting,
             Phase::Start | Phase::Listed | Phase::Connecting => {}
         }
-        self.pause = error.at_least(self.backoff.next_delay());
+        let backoff = if cannot_watch {
+            &mut self.polls
+        } else {
+            &mut self.backoff
+        };
+        self.pause = error.at_least(backoff.next_delay());
         is_away.then_some(Change::Away(self.pause))
     }
 }
@@ -221,6 +242,7 @@ impl PageReader {
 struct Lines {
     stream: Stream,
     started: Instant,
+    has_worked: bool,
     buffer: Vec<u8>,
     read: usize,
 }

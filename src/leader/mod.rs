@@ -22,7 +22,7 @@ use k8s_openapi::{
 use tokio::{
     select,
     sync::watch,
-    time::{Instant, sleep, sleep_until, timeout},
+    time::{Instant, sleep, sleep_until, timeout, timeout_at},
 };
 use tracing::{info, warn};
 
@@ -156,7 +156,8 @@ impl Elector {
         let mut wanted = self.wanted.clone();
         loop {
             let period = self.election.retry_period;
-            let again = match timeout(self.work_time(), self.try_to_acquire()).await {
+            // The read and the write may each be as slow as a renewal.
+            let again = match timeout(2 * self.work_time(), self.try_to_acquire()).await {
                 Ok(Ok(Some(won))) => return Some(won),
                 // The watch is only a hint, so a standby also polls.
                 Ok(Ok(None)) => self.free_at.min(Instant::now() + period),
@@ -194,7 +195,8 @@ impl Elector {
         }
         let handover = self.lease.as_ref().and_then(handover::read);
         self.write(self.claimed()).await?;
-        Ok(Some((sent, Term { handover })))
+        // A write that took all the time that it allows has won nothing yet.
+        Ok((sent.elapsed() < self.work_time()).then_some((sent, Term { handover })))
     }
 
     async fn lead(
@@ -350,11 +352,24 @@ impl Elector {
     /// A slow answer may still come, and one on a dead connection never will. So a request that
     /// goes unanswered is kept, and sent again beside. Its `resourceVersion` lets only one land.
     async fn send(&self, request: &HttpRequest) -> Result<Lease, ApiError> {
-        let mut tries = FuturesUnordered::new();
+        let patience = self.work_time() / 4;
+        let mut tries = FuturesUnordered::from_iter([self.api.send(request)]);
+        let mut again_at = Instant::now() + patience;
         loop {
-            tries.push(self.api.send(request));
-            if let Ok(Some(outcome)) = timeout(self.work_time() / 4, tries.next()).await {
-                return outcome;
+            match timeout_at(again_at, tries.select_next_some()).await {
+                Err(_) => {
+                    tries.push(self.api.send(request));
+                    again_at = Instant::now() + patience;
+                }
+                // A copy that was turned away says nothing of one that is still on its way.
+                Ok(Err(error))
+                    if !tries.is_empty()
+                        && error.is_passing()
+                        && error.kind != ErrorKind::Conflict =>
+                {
+                    again_at = again_at.max(Instant::now() + error.at_least(Duration::ZERO));
+                }
+                Ok(outcome) => return outcome,
             }
         }
     }

@@ -63,9 +63,8 @@ pub(crate) fn scrub<'a>(
     // Marking first hides overlapping values whole, which replacing one by one would not.
     let mut hidden = vec![false; text.len()];
     for value in secrets.into_iter().chain(options.flatten()) {
-        let quoted = serde_json::Value::from(value.trim()).to_string();
-        for form in [value.trim(), &quoted[1..quoted.len() - 1]] {
-            for (at, found) in text.match_indices(form) {
+        for form in quoted_forms(value.trim()) {
+            for (at, found) in text.match_indices(&form) {
                 hidden[at..at + found.len()].fill(true);
             }
         }
@@ -79,6 +78,26 @@ pub(crate) fn scrub<'a>(
         }
     }
     clean
+}
+
+/// A value as it is, inside a JSON or Go string, and inside a string that quotes such a string.
+fn quoted_forms(value: &str) -> Vec<String> {
+    let mut forms = vec![value.to_owned()];
+    for _ in 0..2 {
+        for form in forms.clone() {
+            let quoted = serde_json::Value::from(form).to_string();
+            let quoted = &quoted[1..quoted.len() - 1];
+            // Go's JSON escapes these too.
+            let by_go = [("&", r"\u0026"), ("<", r"\u003c"), (">", r"\u003e")];
+            let by_go = by_go
+                .iter()
+                .fold(quoted.to_owned(), |text, (from, to)| text.replace(from, to));
+            forms.extend([quoted.to_owned(), by_go]);
+        }
+        forms.sort();
+        forms.dedup();
+    }
+    forms
 }
 
 #[cfg(test)]
@@ -99,6 +118,18 @@ mod tests {
             scrub(text, ["hunter2\n", "a\"b", ""], &options),
             r#"key ***, "***", -o noatime,*** with *** failed 3 times"#
         );
+    }
+
+    #[test]
+    fn a_value_is_hidden_however_go_quotes_it() {
+        let options = [r#"key=a&b"c"#.into()];
+        for quoted in [
+            r#"key=a\u0026b\"c"#,
+            r#"key=a\\u0026b\\\"c"#,
+            r#"key=a&b\\\"c"#,
+        ] {
+            assert_eq!(scrub(quoted, [], &options), "***");
+        }
     }
 
     #[test]

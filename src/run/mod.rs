@@ -100,7 +100,8 @@ impl Ports {
                 )
             }
         };
-        let api = Api::new(server.connect(Some(fence.clone()))?);
+        let api = Api::new(server.connect(None)?)
+            .with_leader_transport(server.connect(Some(fence.clone()))?);
         Ok(Self {
             api,
             dial: socket::dialer(config.csi_address.clone(), fence.clone()),

@@ -154,6 +154,23 @@ async fn watches_that_are_dropped_are_opened_again() -> Result<()> {
 }
 
 #[tokio::test]
+async fn where_no_watch_is_allowed_lists_take_its_place() -> Result<()> {
+    let w = World::new().await?;
+    let proxy = Proxy::start(w.cluster, User::Stock, |_, path| {
+        match path.contains("watch=") {
+            true => Fault::Refuse(403),
+            false => Fault::None,
+        }
+    })
+    .await?;
+    let sidecar = w.spawn(w.sidecar().kubeconfig(proxy.kubeconfig()))?;
+    sidecar.logged("no permission to watch").await?;
+    w.warm().await?;
+    w.detach("warm").await?;
+    w.gone("warm").await
+}
+
+#[tokio::test]
 async fn a_watch_that_lags_causes_no_second_call() -> Result<()> {
     let w = World::new().await?;
     let silent_watches = |_: &str, path: &str| {

@@ -12,7 +12,7 @@ use std::{
 };
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
-use kube::config::{Kubeconfig, KubeconfigError};
+use kube::config::{AuthInfo, Kubeconfig, KubeconfigError};
 use serde_json::Value;
 use tracing::warn;
 
@@ -185,6 +185,8 @@ fn resolve(kubeconfig: Kubeconfig, context: Option<String>) -> Result<kube::Conf
         .as_ref()
         .context("its cluster has no server")?;
     let mut config = kube::Config::new(server.parse().context("server is not a URL")?);
+    config.default_namespace = context.namespace.unwrap_or(config.default_namespace);
+    let is_plain = config.cluster_url.scheme_str() == Some("http");
 
     if let Some(user) = &context.user {
         match kubeconfig
@@ -194,9 +196,21 @@ fn resolve(kubeconfig: Kubeconfig, context: Option<String>) -> Result<kube::Conf
         {
             Some(entry) => config.auth_info = entry.auth_info.unwrap_or_default(),
             // Such as `kubectl proxy`, which needs no user.
-            None if config.cluster_url.scheme_str() == Some("http") => {}
+            None if is_plain => {}
             None => bail!("context {name:?} names user {user:?}, who is not defined"),
         }
+    }
+    // As in client-go, no credential is sent without TLS.
+    if is_plain {
+        let user = config.auth_info;
+        config.auth_info = AuthInfo {
+            impersonate: user.impersonate,
+            impersonate_uid: user.impersonate_uid,
+            impersonate_groups: user.impersonate_groups,
+            impersonate_user_extra: user.impersonate_user_extra,
+            ..AuthInfo::default()
+        };
+        return with_proxy(config, cluster.proxy_url);
     }
     if let Some(exec) = config
         .auth_info
@@ -215,7 +229,6 @@ fn resolve(kubeconfig: Kubeconfig, context: Option<String>) -> Result<kube::Conf
     }
     config.accept_invalid_certs = cluster.insecure_skip_tls_verify.unwrap_or_default();
     config.tls_server_name = cluster.tls_server_name;
-    config.default_namespace = context.namespace.unwrap_or(config.default_namespace);
     with_proxy(config, cluster.proxy_url)
 }
 

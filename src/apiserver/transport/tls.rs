@@ -18,11 +18,12 @@ use rustls::{
 };
 use x509_cert::{
     Certificate,
+    certificate::{TbsCertificate, Version},
     der::{
-        Decode,
+        self, Decode,
         oid::db::rfc5280::{ANY_EXTENDED_KEY_USAGE, ID_KP_SERVER_AUTH},
     },
-    ext::pkix::ExtendedKeyUsage,
+    ext::pkix::{BasicConstraints, ExtendedKeyUsage, KeyUsage},
 };
 
 use super::ecdsa;
@@ -53,10 +54,15 @@ impl Tls {
     /// Trusts the inline CAs, or the system's if there is no file of them either.
     pub fn new(config: &kube::Config) -> Result<Self> {
         let insecure = config.accept_invalid_certs;
+        ensure!(
+            !insecure || (config.root_cert.is_none() && config.root_cert_file.is_none()),
+            "insecure-skip-tls-verify cannot be combined with a certificate-authority"
+        );
+        let roots = Vec::new();
         let mut tls = Self {
             builder: ClientConfig::builder_with_provider(PROVIDER.clone())
                 .with_safe_default_protocol_versions()?,
-            verifier: Arc::new(Verifier::new(Vec::new(), insecure)),
+            verifier: Arc::new(Verifier { roots, insecure }),
             identity: None,
             built: None,
         };
@@ -74,13 +80,13 @@ impl Tls {
     }
 
     pub fn trust(&mut self, roots: Vec<CertificateDer<'static>>) -> Result<()> {
-        let Verifier { insecure, .. } = *self.verifier;
-        if insecure || (!roots.is_empty() && roots == self.verifier.roots) {
+        if !roots.is_empty() && roots == self.verifier.roots {
             return Ok(());
         }
-        let verifier = Verifier::new(roots, insecure);
-        ensure!(!verifier.anchors.is_empty(), "it holds no certificate");
-        (self.verifier, self.built) = (Arc::new(verifier), None);
+        let (usable, _) = RootCertStore::empty().add_parsable_certificates(roots.iter().cloned());
+        ensure!(usable > 0, "it holds no certificate");
+        let insecure = false;
+        (self.verifier, self.built) = (Arc::new(Verifier { roots, insecure }), None);
         Ok(())
     }
 
@@ -147,20 +153,19 @@ fn blocks<'a>(pem: &'a [u8], start: &'static str) -> impl Iterator<Item = &'a [u
 #[derive(Debug)]
 struct Verifier {
     roots: Vec<CertificateDer<'static>>,
-    anchors: RootCertStore,
     /// The kubeconfig says `insecure-skip-tls-verify`.
     insecure: bool,
 }
 
 impl Verifier {
-    fn new(roots: Vec<CertificateDer<'static>>, insecure: bool) -> Self {
+    /// The roots that may sign for others. rustls would look at nothing but their names and keys.
+    fn anchors(&self, now: UnixTime) -> RootCertStore {
+        let signers = self.roots.iter().filter(|root| {
+            verify_trusted(root, now).is_ok_and(|root| may_sign(root.tbs_certificate()) == Ok(true))
+        });
         let mut anchors = RootCertStore::empty();
-        anchors.add_parsable_certificates(roots.iter().cloned());
-        Self {
-            roots,
-            anchors,
-            insecure,
-        }
+        anchors.add_parsable_certificates(signers.cloned());
+        anchors
     }
 }
 
@@ -177,12 +182,13 @@ impl ServerCertVerifier for Verifier {
             let parsed = ParsedCertificate::try_from(leaf)?;
             match verify_server_cert_signed_by_trust_anchor(
                 &parsed,
-                &self.anchors,
+                &self.anchors(now),
                 intermediates,
                 now,
                 ALGORITHMS.all,
             ) {
-                Err(_) if self.roots.contains(leaf) => verify_trusted_leaf(leaf, now)?,
+                // A certificate that is itself trusted needs no issuer, and may be a CA.
+                Err(_) if self.roots.contains(leaf) => drop(verify_trusted(leaf, now)?),
                 chained => chained?,
             }
             verify_server_name(&parsed, name)?;
@@ -219,11 +225,20 @@ impl ServerCertVerifier for Verifier {
     }
 }
 
-/// A certificate that is itself trusted, byte for byte, needs no issuer and may be a CA.
-/// Its dates and its purpose still count.
-fn verify_trusted_leaf(leaf: &[u8], now: UnixTime) -> Result<(), CertificateError> {
+/// Version 1 has no extensions, so it cannot say that it is a CA.
+fn may_sign(root: &TbsCertificate) -> der::Result<bool> {
+    let is_ca = match root.get_extension::<BasicConstraints>()? {
+        Some((_, constraints)) => constraints.ca,
+        None => root.version() == Version::V1,
+    };
+    let usage = root.get_extension::<KeyUsage>()?;
+    Ok(is_ca && usage.is_none_or(|(_, usage)| usage.key_cert_sign()))
+}
+
+/// The dates and the purpose of a certificate count even though it is trusted, byte for byte.
+fn verify_trusted(der: &[u8], now: UnixTime) -> Result<Certificate, CertificateError> {
     let damaged = |_| CertificateError::BadEncoding;
-    let certificate = Certificate::from_der(leaf).map_err(damaged)?;
+    let certificate = Certificate::from_der(der).map_err(damaged)?;
     let fields = certificate.tbs_certificate();
     let usage = fields
         .get_extension::<ExtendedKeyUsage>()
@@ -239,6 +254,6 @@ fn verify_trusted_leaf(leaf: &[u8], now: UnixTime) -> Result<(), CertificateErro
     {
         Err(CertificateError::InvalidPurpose)
     } else {
-        Ok(())
+        Ok(certificate)
     }
 }

@@ -166,6 +166,57 @@ async fn a_certificate_that_is_itself_trusted_still_needs_its_name_dates_and_pur
 }
 
 #[tokio::test]
+async fn a_trusted_certificate_signs_for_others_only_as_a_ca_that_is_in_date() {
+    let pki = Pki::new(
+        r#"root() {
+             r=$1 days=$2; printf "$3" > $r.ext; ec $r prime256v1; ec by-$r prime256v1
+             o req -new -key $r.key -subj /CN=$r | o x509 -req -signkey $r.key -days $days -extfile $r.ext -out $r.crt
+             sign by-$r $r -extfile here
+           }
+           CA=basicConstraints=CA:TRUE
+           root signer 1 "$CA\nkeyUsage=keyCertSign"; root expired 0 $CA
+           root unsigning 1 "$CA\nkeyUsage=digitalSignature"; root clients 1 "$CA\nextendedKeyUsage=clientAuth"
+           root pinned 1 "basicConstraints=CA:FALSE\n$HERE"; root silent 1 $HERE
+           ec v1 prime256v1; ec by-v1 prime256v1
+           o req -x509v1 -key v1.key -subj /CN=v1 -config /dev/null -out v1.crt ||
+             o req -x509 -key v1.key -subj /CN=v1 -config /dev/null -out v1.crt
+           o x509 -in v1.crt -text | grep 'Version: 1'; sign by-v1 v1 -extfile here; sleep 1.1"#,
+    );
+    for (served, trusted, is_accepted) in [
+        ("by-signer", "signer", true),
+        ("by-v1", "v1", true),
+        ("pinned", "pinned", true),
+        ("by-pinned", "pinned", false),
+        ("by-silent", "silent", false),
+        ("by-unsigning", "unsigning", false),
+        ("by-clients", "clients", false),
+        ("by-expired", "expired", false),
+    ] {
+        let server = pki.serve(served, "").await;
+        match fetch(&pki.connect(&server, trusting(trusted), json!({})), "/").await {
+            Ok(_) if is_accepted => {}
+            Err(error) if !is_accepted && error.contains("UnknownIssuer") => {}
+            outcome => panic!("{served}, trusting {trusted}: {outcome:?}"),
+        }
+    }
+}
+
+#[test]
+fn skipping_verification_beside_a_ca_is_refused() {
+    let pki = Pki::new("");
+    let inline = json!({"certificate-authority-data": BASE64_STANDARD.encode(pki.read("ca.crt"))});
+    for mut cluster in [trusting("ca"), inline] {
+        cluster["server"] = "https://127.0.0.1:1".into();
+        cluster["insecure-skip-tls-verify"] = true.into();
+        let error = connect(&config_in(pki.0.path(), cluster, json!({})), None).unwrap_err();
+        assert!(
+            format!("{error:#}").contains("cannot be combined"),
+            "{error:#}"
+        );
+    }
+}
+
+#[tokio::test]
 async fn an_unknown_server_is_accepted_only_when_the_kubeconfig_says_so() {
     let pki = Pki::new("ec other prime256v1; ca other");
     for version in ["-tls1_2", "-tls1_3"] {

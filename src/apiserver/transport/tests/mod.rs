@@ -26,13 +26,20 @@ fn load(text: &str) -> anyhow::Result<kube::Config> {
     crate::apiserver::kubeconfig::load(&[file.path().into()], None)
 }
 
+/// Credentials are loaded only for TLS, which the servers of these tests do not speak.
+fn without_tls(mut config: kube::Config) -> kube::Config {
+    let url = config.cluster_url.to_string().replace("https:", "http:");
+    config.cluster_url = url.parse().unwrap();
+    config
+}
+
 fn config_for(cluster: &str) -> kube::Config {
     let text = format!(
         "current-context: c\ncontexts: [{{name: c, context: {{cluster: c, user: u}}}}]\n\
          users: [{{name: u, user: {{token: sesame}}}}]\n\
          clusters: [{{name: c, cluster: {{insecure-skip-tls-verify: true, {cluster}}}}}]"
     );
-    load(&text).unwrap()
+    without_tls(load(&text).unwrap())
 }
 
 /// Paths are relative to the folder.
@@ -85,7 +92,7 @@ async fn answer(stream: &mut TcpStream, status: &str) -> String {
 #[tokio::test]
 async fn a_request_gets_the_base_path_and_credentials_and_a_429_is_not_retried() {
     let (listener, address) = listen().await;
-    let config = config_for(&format!("server: 'http://{address}/base'"));
+    let config = config_for(&format!("server: 'https://{address}/base'"));
     let transport = connect(&config, None).unwrap();
     let (status, head) = tokio::join!(get(&transport), async {
         answer(&mut listener.accept().await.unwrap().0, "429 Slow").await
@@ -97,10 +104,34 @@ async fn a_request_gets_the_base_path_and_credentials_and_a_429_is_not_retried()
 }
 
 #[tokio::test]
+async fn a_server_without_tls_is_sent_no_credential() {
+    let (listener, address) = listen().await;
+    let folder = tempfile::tempdir().unwrap();
+    fs::write(folder.path().join("token"), "sesame").unwrap();
+    for mut user in [
+        json!({"token": "sesame"}),
+        json!({"tokenFile": "token"}),
+        json!({"username": "a", "password": "sesame"}),
+        json!({"auth-provider": {"name": "oidc", "config": {"id-token": "sesame"}}}),
+        json!({"exec": {"command": "echo", "args": ["status: {token: sesame}"]}}),
+    ] {
+        user["as"] = "someone".into();
+        let cluster = json!({"server": format!("http://{address}")});
+        let transport = connect(&config_in(folder.path(), cluster, user), None).unwrap();
+        let (status, head) = tokio::join!(get(&transport), async {
+            answer(&mut listener.accept().await.unwrap().0, "200 OK").await
+        });
+        assert_eq!(status.unwrap(), 200);
+        assert!(!head.contains("authorization"), "{head}");
+        assert!(head.contains("impersonate-user: someone"), "{head}");
+    }
+}
+
+#[tokio::test]
 async fn after_the_deadline_neither_a_pooled_nor_a_new_connection_sends() {
     let (listener, address) = listen().await;
     let fence = Fence::closed();
-    let config = config_for(&format!("server: 'http://{address}'"));
+    let config = config_for(&format!("server: 'https://{address}'"));
     let transport = connect(&config, Some(fence.clone())).unwrap();
     let (status, mut pooled) = tokio::join!(get(&transport), async {
         let (mut stream, _) = listener.accept().await.unwrap();
@@ -121,7 +152,7 @@ async fn after_the_deadline_neither_a_pooled_nor_a_new_connection_sends() {
 #[tokio::test]
 async fn a_higher_epoch_drops_the_pool_and_no_other_does() {
     let (listener, address) = listen().await;
-    let config = config_for(&format!("server: 'http://{address}'"));
+    let config = config_for(&format!("server: 'https://{address}'"));
     let transport = connect(&config, None).unwrap();
     let mut open: Option<TcpStream> = None;
     for (epoch, dials) in [(0, true), (0, false), (2, true), (2, false), (1, false)] {
@@ -143,7 +174,7 @@ async fn a_higher_epoch_drops_the_pool_and_no_other_does() {
 async fn a_proxy_url_is_tunnelled_through_with_its_password() {
     let (proxy, address) = listen().await;
     let (_server, server) = listen().await;
-    let cluster = format!("server: 'http://{server}', proxy-url: 'http://a:b@{address}'");
+    let cluster = format!("server: 'https://{server}', proxy-url: 'http://a:b@{address}'");
     let transport = connect(&config_for(&cluster), None).unwrap();
     let (status, head) = tokio::join!(get(&transport), async {
         let (mut stream, _) = proxy.accept().await.unwrap();

@@ -33,8 +33,8 @@ impl Echo {
     }
 
     fn config(&self, user: Value) -> kube::Config {
-        let cluster = json!({"server": format!("http://{}", self.address)});
-        config_in(self.folder.path(), cluster, user)
+        let cluster = json!({"server": format!("https://{}", self.address)});
+        without_tls(config_in(self.folder.path(), cluster, user))
     }
 
     /// The script runs in our folder, and `$N` counts its runs.

@@ -28,6 +28,9 @@ use x509_cert::{
 
 use super::ecdsa;
 
+/// rustls follows no more intermediates than this.
+const LONGEST_CHAIN: usize = 6;
+
 static PROVIDER: LazyLock<Arc<CryptoProvider>> = LazyLock::new(|| {
     #[allow(
         deprecated,
@@ -158,10 +161,12 @@ struct Verifier {
 }
 
 impl Verifier {
-    /// The roots that may sign for others. rustls would look at nothing but their names and keys.
-    fn anchors(&self, now: UnixTime) -> RootCertStore {
+    /// The roots that may sign a chain with this many intermediates. rustls would look at nothing
+    /// but their names and keys.
+    fn anchors(&self, intermediates: usize, now: UnixTime) -> RootCertStore {
         let signers = self.roots.iter().filter(|root| {
-            verify_trusted(root, now).is_ok_and(|root| may_sign(root.tbs_certificate()) == Ok(true))
+            verify_trusted(root, now)
+                .is_ok_and(|root| may_sign(root.tbs_certificate(), intermediates) == Ok(true))
         });
         let mut anchors = RootCertStore::empty();
         anchors.add_parsable_certificates(signers.cloned());
@@ -180,13 +185,20 @@ impl ServerCertVerifier for Verifier {
     ) -> Result<ServerCertVerified, Error> {
         if !self.insecure {
             let parsed = ParsedCertificate::try_from(leaf)?;
-            match verify_server_cert_signed_by_trust_anchor(
-                &parsed,
-                &self.anchors(now),
-                intermediates,
-                now,
-                ALGORITHMS.all,
-            ) {
+            let verify = |count: usize| {
+                let (anchors, chain) = (self.anchors(count, now), &intermediates[..count]);
+                verify_server_cert_signed_by_trust_anchor(
+                    &parsed,
+                    &anchors,
+                    chain,
+                    now,
+                    ALGORITHMS.all,
+                )
+            };
+            let mut shorter = (0..intermediates.len()).take(LONGEST_CHAIN);
+            match verify(intermediates.len()) {
+                // A server may send more than the way to our root takes.
+                Err(_) if shorter.any(|count| verify(count).is_ok()) => {}
                 // A certificate that is itself trusted needs no issuer, and may be a CA.
                 Err(_) if self.roots.contains(leaf) => drop(verify_trusted(leaf, now)?),
                 chained => chained?,
@@ -226,9 +238,14 @@ impl ServerCertVerifier for Verifier {
 }
 
 /// Version 1 has no extensions, so it cannot say that it is a CA.
-fn may_sign(root: &TbsCertificate) -> der::Result<bool> {
+fn may_sign(root: &TbsCertificate, intermediates: usize) -> der::Result<bool> {
     let is_ca = match root.get_extension::<BasicConstraints>()? {
-        Some((_, constraints)) => constraints.ca,
+        Some((_, basic)) => {
+            basic.ca
+                && basic
+                    .path_len_constraint
+                    .is_none_or(|most| intermediates <= most.into())
+        }
         None => root.version() == Version::V1,
     };
     let usage = root.get_extension::<KeyUsage>()?;

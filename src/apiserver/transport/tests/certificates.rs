@@ -201,6 +201,34 @@ async fn a_trusted_certificate_signs_for_others_only_as_a_ca_that_is_in_date() {
     }
 }
 
+#[tokio::test]
+async fn a_roots_limit_on_the_length_of_a_chain_counts() {
+    let pki = Pki::new(
+        "echo basicConstraints=CA:TRUE > middle.ext
+         for n in 0 1; do
+           echo basicConstraints=CA:TRUE,pathlen:$n > ext; r=root$n m=middle$n d=direct$n i=indirect$n
+           for key in $r $m $d $i; do ec $key prime256v1; done
+           o req -new -key $r.key -subj /CN=$r | o x509 -req -signkey $r.key -extfile ext -out $r.crt
+           sign $m $r -extfile middle.ext; sign $d $r -extfile here; sign $i $m -extfile here
+         done",
+    );
+    for (served, limit, is_accepted) in [
+        ("direct", 0, true),
+        ("indirect", 0, false),
+        ("indirect", 1, true),
+    ] {
+        let chain = format!("-cert_chain middle{limit}.crt");
+        let server = pki.serve(&format!("{served}{limit}"), &chain).await;
+        let transport = pki.connect(&server, trusting(&format!("root{limit}")), json!({}));
+        let outcome = fetch(&transport, "/").await;
+        assert_eq!(
+            outcome.is_ok(),
+            is_accepted,
+            "{served} {limit}: {outcome:?}"
+        );
+    }
+}
+
 #[test]
 fn skipping_verification_beside_a_ca_is_refused() {
     let pki = Pki::new("");

@@ -2,9 +2,7 @@
 //!
 //! What the Go sidecar could work with is adjusted with a warning. The rest is refused.
 
-use std::{
-    fmt::Debug, mem, num::NonZeroUsize, os::unix::net::SocketAddr, path::PathBuf, time::Duration,
-};
+use std::{fmt::Debug, mem, num::NonZeroUsize, path::PathBuf, time::Duration};
 
 use super::{
     ApiRate, Config, Election, Http, Logging, Refusal, flags::Given, gates, syntax::invalid,
@@ -17,6 +15,8 @@ const SHORTEST_LISTING_PAUSE: Duration = Duration::from_millis(100);
 const SECOND: Duration = Duration::from_secs(1);
 const LARGEST_CAP: u32 = 1_000_000;
 const LOWEST_QPS: f64 = 0.001;
+/// The room for a path in the address of a Unix socket on Linux.
+const SUN_LEN: usize = 108;
 /// What client-go makes of a rate or a burst of zero.
 const GO_QPS: f64 = 5.0;
 const GO_BURST: i64 = 10;
@@ -102,7 +102,12 @@ pub(crate) fn socket_path(address: &str) -> Result<PathBuf, String> {
     if !path.starts_with('/') {
         return Err("expected an absolute path, bare or after unix://".into());
     }
-    SocketAddr::from_pathname(path).map_err(|error| error.to_string())?;
+    if path.contains('\0') {
+        return Err("paths must not contain interior null bytes".into());
+    }
+    if path.len() >= SUN_LEN {
+        return Err("path must be shorter than SUN_LEN".into());
+    }
     Ok(path.into())
 }
 
@@ -181,19 +186,30 @@ fn http(given: &Given, warnings: &mut Warnings) -> Result<Option<Http>, Refusal>
             return Err(Refusal::Conflict(message));
         }
     };
-    let http = Http {
+    let (host, port) = host_and_port(address)
+        .ok_or_else(|| invalid(flag, address, "expected host:port or :port"))?;
+    if !given.metrics_path.starts_with('/') {
+        let why = "it must start with /";
+        return Err(invalid("metrics-path", &given.metrics_path, why));
+    }
+    Ok(Some(Http {
         address: address.into(),
+        host: host.into(),
+        port,
         metrics_path: given.metrics_path.clone(),
         election_route: given.leader_election && !given.http_endpoint.is_empty(),
+    }))
+}
+
+fn host_and_port(address: &str) -> Option<(&str, u16)> {
+    let (host, port) = address.rsplit_once(':')?;
+    let host = match host.strip_prefix('[') {
+        Some(bracketed) => bracketed.strip_suffix(']')?,
+        None if host.contains(':') => return None,
+        None => host,
     };
-    if http.host_and_port().is_none() {
-        return Err(invalid(flag, address, "expected host:port or :port"));
-    }
-    if !http.metrics_path.starts_with('/') {
-        let why = "it must start with /";
-        return Err(invalid("metrics-path", &http.metrics_path, why));
-    }
-    Ok(Some(http))
+    let port = if port.is_empty() { "0" } else { port };
+    Some((host, port.parse().ok()?))
 }
 
 fn logging(given: &Given) -> Result<Logging, Refusal> {
@@ -202,11 +218,12 @@ fn logging(given: &Given) -> Result<Logging, Refusal> {
         "json" => true,
         other => return Err(invalid("logging-format", other, "expected text or json")),
     };
-    if json && !given.logging.modules.is_empty() {
+    if json && !given.modules.is_empty() {
         return Err(Refusal::Conflict("--vmodule needs --logging-format=text"));
     }
     Ok(Logging {
         json,
-        ..given.logging.clone()
+        verbosity: given.verbosity,
+        modules: given.modules.clone(),
     })
 }

@@ -1,6 +1,6 @@
 //! The text of `--help`.
 
-use super::flags::{GROUPS, IGNORED};
+use super::flags::{FLAGS, IGNORED};
 
 const WIDTH: usize = 80;
 
@@ -18,9 +18,9 @@ takes its value only after =. The two subcommands have their own --help.
 
 pub(crate) fn help() -> String {
     let mut text = String::from(INTRODUCTION);
-    for group in GROUPS {
-        text += &format!("\n{}:\n", group.title);
-        for flag in group.flags {
+    for group in FLAGS.chunk_by(|a, b| a.group == b.group) {
+        text += &format!("\n{}:\n", group[0].group);
+        for flag in group {
             text += &match (flag.value, flag.default) {
                 ("", _) => format!("  --{}\n", flag.name),
                 (value, "") => format!("  --{} <{value}>\n", flag.name),
@@ -30,7 +30,7 @@ pub(crate) fn help() -> String {
         }
     }
     text += "\nAccepted with a warning, and without effect:\n";
-    let ignored = IGNORED.iter().flat_map(|flags| flags.names);
+    let ignored = IGNORED.iter().flat_map(|(names, ..)| *names);
     text += &wrap("  ", ignored.map(|name| format!("--{name}")));
     text
 }

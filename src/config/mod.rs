@@ -1,4 +1,8 @@
-//! Flags in Go's syntax, into one checked [`Config`].
+//! Turns flags in Go's syntax into one checked [`Config`].
+//!
+//! ```text
+//! -timeout 1m ─▶ syntax, with the table in flags ─▶ Given ─▶ check ─▶ Config, or a Refusal
+//! ```
 
 mod check;
 mod flags;
@@ -112,25 +116,10 @@ pub(crate) struct Election {
 pub(crate) struct Http {
     /// As Go writes it: `:8080`, `127.0.0.1:8080`, `localhost:8080`.
     pub address: String,
+    /// Empty for every interface.
+    pub host: String,
+    pub port: u16,
     pub metrics_path: String,
     /// Whether `/healthz/leader-election` exists.
     pub election_route: bool,
-}
-
-impl Http {
-    /// The address's host, which is empty for every interface, and its port.
-    pub(crate) fn host_and_port(&self) -> Option<(&str, u16)> {
-        let (host, port) = self.address.rsplit_once(':')?;
-        let host = match host.strip_prefix('[') {
-            Some(bracketed) => bracketed.strip_suffix(']')?,
-            None if host.contains(':') => return None,
-            None => host,
-        };
-        let port = if port.is_empty() {
-            0
-        } else {
-            port.parse().ok()?
-        };
-        Some((host, port))
-    }
 }

@@ -4,12 +4,13 @@ use std::{ffi::OsString, vec};
 
 use super::{
     Refusal,
-    flags::{self, Given, IGNORED},
+    flags::{FLAGS, Given, IGNORED, Takes},
+    values,
 };
 
 pub(super) fn parse(args: Vec<OsString>) -> Result<Given, Refusal> {
     let mut given = Given::default();
-    for flag in flags::all().filter(|flag| !flag.default.is_empty()) {
+    for flag in FLAGS.iter().filter(|flag| !flag.default.is_empty()) {
         (flag.set)(&mut given, flag.default)
             .map_err(|why| invalid(flag.name, flag.default, why))?;
     }
@@ -28,11 +29,8 @@ pub(super) fn parse(args: Vec<OsString>) -> Result<Given, Refusal> {
             dropped.push(arg);
             break;
         };
-        read_flag(
-            &mut given,
-            flag.strip_prefix('-').unwrap_or(flag),
-            &mut args,
-        )?;
+        let flag = flag.strip_prefix('-').unwrap_or(flag);
+        read_flag(&mut given, flag, &mut args)?;
     }
     dropped.extend(args);
     if let Some(refusal) = dropped.iter().find_map(|word| command(word)) {
@@ -73,14 +71,19 @@ fn read_flag(
         None if is_bool => Ok("true".to_owned()),
         None => (rest.next()).ok_or_else(|| Refusal::Usage(format!("--{name} needs a value"))),
     };
-    if let Some(flag) = flags::all().find(|flag| flag.name == name) {
+    if let Some(flag) = FLAGS.iter().find(|flag| flag.name == name) {
         let value = value(flag.value.is_empty())?;
         (flag.set)(given, &value).map_err(|why| invalid(name, &value, why))
-    } else if let Some(ignored) = IGNORED.iter().find(|flags| flags.names.contains(&name)) {
-        let value = value(ignored.is_bool)?;
-        let warning = format!("--{name} has no effect: {}", ignored.reason);
+    } else if let Some((_, takes, reason)) = IGNORED.iter().find(|row| row.0.contains(&name)) {
+        let value = value(*takes == Takes::Bool)?;
+        let warning = format!("--{name} has no effect: {reason}");
         given.warnings.push(warning);
-        (ignored.check)(&value).map_err(|why| invalid(name, &value, why))
+        let checked = match takes {
+            Takes::Bool => values::boolean(&value).map(drop),
+            Takes::Duration => values::duration(&value).map(drop),
+            Takes::Text => Ok(()),
+        };
+        checked.map_err(|why| invalid(name, &value, why))
     } else if matches!(name, "h" | "help") {
         Err(Refusal::Help)
     } else {

@@ -2,7 +2,11 @@ use std::os::unix::ffi::OsStringExt;
 
 use proptest::{prelude::*, test_runner::RngSeed};
 
-use super::{check::LONGEST, flags::IGNORED, *};
+use super::{
+    check::LONGEST,
+    flags::{FLAGS, IGNORED, Takes},
+    *,
+};
 
 fn parse(line: &str) -> Result<Config, Refusal> {
     Config::from_args(line.split_whitespace()).map_err(|error| error.0)
@@ -76,6 +80,8 @@ fn every_flag_reaches_its_field() {
         }),
         http: Some(Http {
             address: "[::1]:80".into(),
+            host: "::1".into(),
+            port: 80,
             metrics_path: "/m".into(),
             election_route: true,
         }),
@@ -87,6 +93,10 @@ fn every_flag_reaches_its_field() {
         warnings: Vec::new(),
     };
     assert_eq!(config(line), expected);
+    for (address, host, port) in [(":", "", 0), ("localhost:80", "localhost", 80)] {
+        let http = config(&format!("--http-endpoint={address}")).http.unwrap();
+        assert_eq!((&*http.host, http.port), (host, port));
+    }
     assert!(config("--logging-format=json").logging.json);
     let deprecated = config("--leader-election --metrics-address=:80");
     assert!(!deprecated.http.unwrap().election_route);
@@ -125,9 +135,9 @@ fn qps_has_client_gos_special_values() {
 
 #[test]
 fn a_retired_flag_changes_nothing_but_a_warning() {
-    for ignored in IGNORED {
-        for name in ignored.names {
-            let value = if ignored.is_bool { "" } else { "0" };
+    for (names, takes, _) in IGNORED {
+        for name in *names {
+            let value = if *takes == Takes::Bool { "" } else { "0" };
             let mut given = config(&format!("--{name} {value} -v=2"));
             assert!(given.warnings.remove(0).contains(name));
             assert_eq!(given, config("-v=2"));
@@ -204,7 +214,11 @@ fn help_and_version_need_no_valid_configuration() {
     assert_eq!(parse("--worker-threads=0 -version"), Err(Refusal::Version));
     let help = help();
     assert!(help.lines().all(|line| line.len() <= 80));
-    assert!(flags::all().all(|flag| help.contains(&format!("  --{}", flag.name))));
+    assert!(
+        FLAGS
+            .iter()
+            .all(|flag| help.contains(&format!("  --{}", flag.name)))
+    );
 }
 
 #[test]
@@ -215,6 +229,12 @@ fn durations_follow_gos_grammar() {
         ("-1.5s", -1_500_000_000),
         (".5ms1.us", 501_000),
         ("1\u{b5}s1\u{3bc}s1ns", 2_001),
+        ("2562047h47m16.854775807s", i64::MAX),
+    ] {
+        assert_eq!(values::duration(text), Ok(nanos), "{text}");
+    }
+    // These go through floats, so the last digits may differ from Go's.
+    for (text, nanos) in [
         (
             "0.3333333333333333333333333333333333333333h",
             1_199_999_999_999,
@@ -222,10 +242,12 @@ fn durations_follow_gos_grammar() {
         ("9223372036854775807ns", i64::MAX),
         ("-9223372036854775808ns", i64::MIN),
     ] {
-        assert_eq!(values::duration(text), Ok(nanos), "{text}");
+        let error = values::duration(text).unwrap().abs_diff(nanos);
+        assert!(error <= 1.max(nanos.unsigned_abs() >> 51), "{text}");
     }
     for text in [
-        "", "-", "1", "00", "s", ".s", "1d", "1s1", "1..s", "1 s", "1e3s", "2562048h",
+        "", "-", "+-1s", "--1s", "1s0", "1s-1s", "1", "00", "s", ".s", "1d", "1s1", "1..s", "1 s",
+        "1e3s", "2562048h",
     ] {
         assert!(values::duration(text).is_err(), "{text}");
     }
@@ -268,7 +290,7 @@ fn the_manual_lists_exactly_the_parsers_flags() {
         .map(|row| row.replace('`', "").replace("| |", "|  |"))
         .collect();
 
-    let working = flags::all().map(|flag| {
+    let working = FLAGS.iter().map(|flag| {
         let value = if flag.value.is_empty() {
             "bool"
         } else {
@@ -279,11 +301,11 @@ fn the_manual_lists_exactly_the_parsers_flags() {
             flag.name, flag.default, flag.help
         )
     });
-    let ignored = IGNORED.iter().map(|flags| {
-        let (first, rest) = flags.reason.split_at(1);
+    let ignored = IGNORED.iter().map(|(names, _, reason)| {
+        let (first, rest) = reason.split_at(1);
         format!(
             "| --{} | {}{rest} |",
-            flags.names.join(", --"),
+            names.join(", --"),
             first.to_uppercase()
         )
     });
@@ -291,7 +313,7 @@ fn the_manual_lists_exactly_the_parsers_flags() {
 }
 
 fn any_flag() -> impl Strategy<Value = (&'static str, String)> {
-    let with_values = flags::all().filter(|flag| !flag.value.is_empty());
+    let with_values = FLAGS.iter().filter(|flag| !flag.value.is_empty());
     let names: Vec<_> = with_values.map(|flag| flag.name).collect();
     let value = "-?[0-9]{1,7}(ns|ms|s|h)|-?[0-9]{1,19}|1e-?[0-9]{1,3}|[0xé_.:=,/-]{0,5}";
     (prop::sample::select(names), value)

@@ -1,10 +1,18 @@
 //! Flag values, by the grammars of Go's `strconv` and `time` packages.
 
+use std::time::Duration;
+
+use kube::core::duration::{Duration as GoDuration, ParseError};
+
 /// An error says what was expected.
 pub(super) type Parsed<T> = Result<T, &'static str>;
 
 /// A Go duration, which may be negative.
 pub(super) type Nanos = i64;
+
+pub(super) fn text(text: &str) -> Parsed<String> {
+    Ok(text.into())
+}
 
 pub(super) fn boolean(text: &str) -> Parsed<bool> {
     match text {
@@ -64,37 +72,27 @@ pub(super) fn level(text: &str) -> Parsed<u32> {
 pub(super) fn duration(text: &str) -> Parsed<Nanos> {
     const EXPECTED: &str = "expected a duration such as 500ms, 15s or 1h30m";
     const TOO_LONG: &str = "a duration is at most 292 years";
-    let (negative, mut rest) = split_sign(text);
-    if rest == "0" {
-        return Ok(0);
+    // kube is more lenient than Go: it takes an empty text, two signs, and a last 0 with no unit.
+    let (negative, size) = split_sign(text);
+    if size != "0" && (size.starts_with(['+', '-']) || !size.ends_with(char::is_alphabetic)) {
+        return Err(EXPECTED);
     }
-    let numeric = |c: char| c == '.' || c.is_ascii_digit();
-    let mut total = 0_i128;
-    loop {
-        let (number, tail) = rest.split_at(rest.find(|c| !numeric(c)).ok_or(EXPECTED)?);
-        let (unit, tail) = tail.split_at(tail.find(numeric).unwrap_or(tail.len()));
-        let unit: i128 = match unit {
-            "ns" => 1,
-            "us" | "\u{b5}s" | "\u{3bc}s" => 1_000,
-            "ms" => 1_000_000,
-            "s" => 1_000_000_000,
-            "m" => 60_000_000_000,
-            "h" => 3_600_000_000_000,
-            _ => return Err(EXPECTED),
-        };
-        let (whole, fraction) = number.split_once('.').unwrap_or((number, ""));
-        if (whole.is_empty() && fraction.is_empty()) || fraction.contains('.') {
-            return Err(EXPECTED);
-        }
-        let whole: u64 = format!("0{whole}").parse().map_err(|_| TOO_LONG)?;
-        let digits = fraction.bytes().rev().map(|digit| i128::from(digit - b'0'));
-        let fraction = digits.fold(0, |smaller, digit| (digit * unit + smaller) / 10);
-        total = total.saturating_add(i128::from(whole) * unit + fraction);
-        rest = tail;
-        if rest.is_empty() {
-            return Nanos::try_from(if negative { -total } else { total }).map_err(|_| TOO_LONG);
-        }
+    let size = size.parse::<GoDuration>().map_err(|error| match error {
+        ParseError::Overflow => TOO_LONG,
+        _ => EXPECTED,
+    });
+    // Its sums are floats, which may round Go's longest duration up.
+    let size = Duration::from(size?);
+    if size.as_secs() > Nanos::MAX.unsigned_abs() / 1_000_000_000 {
+        return Err(TOO_LONG);
     }
+    let nanos = Nanos::try_from(size.as_nanos()).unwrap_or(Nanos::MAX);
+    Ok(if negative { -nanos } else { nanos })
+}
+
+/// `None` is for ever.
+pub(super) fn duration_or_forever(text: &str) -> Parsed<Option<Nanos>> {
+    (text != "forever").then(|| duration(text)).transpose()
 }
 
 /// `key:value,key:value`.

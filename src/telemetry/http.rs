@@ -33,9 +33,7 @@ const PROMETHEUS_TEXT: &str = "text/plain; version=0.0.4; charset=utf-8";
 
 /// Listens as Go does: no host or a wildcard means both IP families, and a name prefers IPv4.
 pub(crate) async fn bind(config: &config::Http) -> io::Result<TcpListener> {
-    let (host, port) = config
-        .host_and_port()
-        .ok_or_else(|| io::Error::new(io::ErrorKind::InvalidInput, "expected host:port"))?;
+    let (host, port) = (config.host.as_str(), config.port);
     if host.is_empty() || host.parse().is_ok_and(|ip: IpAddr| ip.is_unspecified()) {
         return match bind_both_families(port) {
             Err(error) if error.kind() != io::ErrorKind::AddrInUse => {
@@ -160,11 +158,12 @@ mod tests {
     use super::*;
 
     fn config(address: &str, metrics_path: &str, election_route: bool) -> config::Http {
-        config::Http {
-            address: address.into(),
-            metrics_path: metrics_path.into(),
-            election_route,
-        }
+        let flags = [
+            format!("--http-endpoint={address}"),
+            format!("--metrics-path={metrics_path}"),
+            format!("--leader-election={election_route}"),
+        ];
+        crate::Config::from_args(flags).unwrap().http.unwrap()
     }
 
     async fn echo_paths(address: &str) -> SocketAddr {

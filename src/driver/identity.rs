@@ -18,9 +18,6 @@ use crate::{
     telemetry::Telemetry,
 };
 
-/// The metrics' name for a driver that has not told its own yet.
-pub(super) const UNKNOWN: &str = "unknown-driver";
-
 #[derive(Debug, thiserror::Error)]
 pub(crate) enum GreetError {
     #[error(transparent)]
@@ -38,19 +35,9 @@ pub(crate) enum GreetError {
 
 /// One try, on a connection of its own.
 pub(crate) async fn identify(socket: &Path, timeout: Duration) -> Result<Driver, GreetError> {
-    let channel = socket::connect(socket.to_owned(), Fence::open())
-        .await?
-        .channel;
+    let connection = socket::connect(socket.to_owned(), Fence::open()).await?;
     let telemetry = Arc::new(Telemetry::new().map_err(io::Error::other)?);
-    greet(Rpc {
-        channel,
-        timeout,
-        fence: Fence::open(),
-        telemetry,
-        driver: UNKNOWN.into(),
-        max_log_length: None,
-    })
-    .await
+    greet(Rpc::new(connection.channel, timeout, telemetry)).await
 }
 
 pub(super) async fn greet(mut rpc: Rpc) -> Result<Driver, GreetError> {

@@ -113,18 +113,9 @@ impl Keeper {
 
     async fn try_once(&mut self) -> Result<(Driver, BoxFuture<'static, ()>), GreetError> {
         let Connection { channel, closed } = (self.dial)().await?;
-        let rpc = Rpc {
-            channel,
-            timeout: self.config.timeout,
-            // A standby greets its driver too.
-            fence: Fence::open(),
-            telemetry: self.telemetry.clone(),
-            driver: self
-                .name
-                .clone()
-                .unwrap_or_else(|| identity::UNKNOWN.into()),
-            max_log_length: self.config.max_grpc_log_length,
-        };
+        let mut rpc = Rpc::new(channel, self.config.timeout, self.telemetry.clone());
+        rpc.driver = self.name.clone().unwrap_or(rpc.driver);
+        rpc.max_log_length = (self.config.max_grpc_log_length).map_or(usize::MAX, usize::from);
         Ok((identity::greet(rpc).await?, closed))
     }
 

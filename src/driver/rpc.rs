@@ -1,6 +1,6 @@
 //! One unary call: fenced, with a deadline, measured.
 
-use std::{num::NonZeroUsize, sync::Arc, time::Duration};
+use std::{sync::Arc, time::Duration};
 
 use http::{Uri, uri::PathAndQuery};
 use tokio::time::{Instant, timeout};
@@ -11,12 +11,10 @@ use tracing::trace;
 use super::socket::Channel;
 use crate::{
     fence::Fence,
-    model::{CallError, Name, code_name, text},
-    telemetry::Telemetry,
+    model::{CallError, Name, code_name},
+    telemetry::{Telemetry, logs::GRPC_TARGET},
 };
 
-/// The log target of each gRPC message, which needs `-v=5`.
-pub(super) const MESSAGES: &str = "csi_attacher::grpc";
 const MAX_REPLY: usize = 256 << 20;
 
 #[derive(Clone)]
@@ -25,12 +23,24 @@ pub(super) struct Rpc {
     pub timeout: Duration,
     pub fence: Fence,
     pub telemetry: Arc<Telemetry>,
-    /// For metrics.
+    /// Its name in metrics.
     pub driver: Name,
-    pub max_log_length: Option<NonZeroUsize>,
+    pub max_log_length: usize,
 }
 
 impl Rpc {
+    /// Not fenced yet, since a standby greets its driver too.
+    pub fn new(channel: Channel, timeout: Duration, telemetry: Arc<Telemetry>) -> Self {
+        Self {
+            channel,
+            timeout,
+            fence: Fence::open(),
+            telemetry,
+            driver: "unknown-driver".into(),
+            max_log_length: usize::MAX,
+        }
+    }
+
     /// `migrated` tells whether the volume was translated from an in-tree source.
     pub async fn call<Q, R>(
         &self,
@@ -54,35 +64,23 @@ impl Rpc {
                 .accept_compressed(CompressionEncoding::Gzip)
                 .max_decoding_message_size(MAX_REPLY);
         let exchange = async {
-            grpc.ready()
-                .await
-                .map_err(|error| tonic::Status::from_error(error.into()))?;
-            grpc.unary(
-                request,
-                PathAndQuery::from_static(method),
-                ProstCodec::default(),
-            )
-            .await
+            let ready = grpc.ready().await;
+            ready.map_err(|error| tonic::Status::from_error(error.into()))?;
+            let path = PathAndQuery::from_static(method);
+            grpc.unary(request, path, ProstCodec::default()).await
         };
         let started = Instant::now();
-        let outcome = match timeout(self.timeout, exchange).await {
+        let reply = timeout(self.timeout, exchange).await;
+        let took = started.elapsed();
+        let outcome = match reply {
             Ok(Ok(reply)) => Ok(reply.into_inner()),
-            Ok(Err(status)) => Err(self.interpret(&status, started.elapsed())),
+            Ok(Err(status)) => Err(self.interpret(&status, took)),
             Err(_) => Err(CallError::timed_out(self.timeout)),
         };
-        let code = code_name(
-            outcome
-                .as_ref()
-                .map_or_else(|error| error.code, |_| Code::Ok),
-        );
-        self.telemetry.metrics.observe_call(
-            &self.driver,
-            method,
-            code,
-            migrated,
-            started.elapsed(),
-        );
-        trace!(target: MESSAGES, method, code, "gRPC call");
+        let code = code_name(outcome.as_ref().err().map_or(Code::Ok, |error| error.code));
+        let metrics = &self.telemetry.metrics;
+        metrics.observe_call(&self.driver, method, &code, migrated, took);
+        trace!(target: GRPC_TARGET, method, code, "gRPC call");
         outcome
     }
 
@@ -95,12 +93,5 @@ impl Rpc {
         } else {
             error
         }
-    }
-
-    pub fn for_log(&self, reply: String) -> String {
-        text::cut(
-            reply,
-            self.max_log_length.map_or(usize::MAX, NonZeroUsize::get),
-        )
     }
 }

@@ -31,35 +31,31 @@ pub(crate) enum ListError {
 }
 
 impl CallError {
-    pub fn unreached(message: String) -> Self {
+    /// The driver was reached.
+    fn new(code: Code, message: String) -> Self {
         Self {
-            code: Code::Unavailable,
-            message,
-            unreached: true,
-        }
-    }
-
-    pub fn timed_out(timeout: Duration) -> Self {
-        let message =
-            format!("context deadline exceeded: no answer within {timeout:?} (--timeout)");
-        Self {
-            code: Code::DeadlineExceeded,
+            code,
             message,
             unreached: false,
         }
     }
 
+    pub fn unreached(message: String) -> Self {
+        Self {
+            unreached: true,
+            ..Self::new(Code::Unavailable, message)
+        }
+    }
+
+    pub fn timed_out(timeout: Duration) -> Self {
+        let text = format!("context deadline exceeded: no answer within {timeout:?} (--timeout)");
+        Self::new(Code::DeadlineExceeded, text)
+    }
+
     pub fn from_status(status: &Status) -> Self {
-        match status.source() {
-            Some(cause) => Self::unreached(format!(
-                "the connection to the driver failed: {}",
-                text::with_causes(cause)
-            )),
-            None => Self {
-                code: status.code(),
-                message: status.message().to_owned(),
-                unreached: false,
-            },
+        match status.source().map(text::with_causes) {
+            Some(cause) => Self::unreached(format!("the connection to the driver failed: {cause}")),
+            None => Self::new(status.code(), status.message().to_owned()),
         }
     }
 
@@ -85,27 +81,13 @@ impl CallError {
     }
 }
 
-pub(crate) fn code_name(code: Code) -> &'static str {
-    const NAMES: [&str; 17] = [
-        "OK",
-        "Canceled",
-        "Unknown",
-        "InvalidArgument",
-        "DeadlineExceeded",
-        "NotFound",
-        "AlreadyExists",
-        "PermissionDenied",
-        "ResourceExhausted",
-        "FailedPrecondition",
-        "Aborted",
-        "OutOfRange",
-        "Unimplemented",
-        "Internal",
-        "Unavailable",
-        "DataLoss",
-        "Unauthenticated",
-    ];
-    NAMES.get(code as usize).unwrap_or(&"Unknown")
+/// Go names a code as tonic does, but for these two.
+pub(crate) fn code_name(code: Code) -> String {
+    match code {
+        Code::Ok => "OK".into(),
+        Code::Cancelled => "Canceled".into(),
+        other => format!("{other:?}"),
+    }
 }
 
 #[cfg(test)]
@@ -119,6 +101,16 @@ mod tests {
             (error.to_string().as_str(), error.unreached),
             ("rpc error: code = Canceled desc = bye", false)
         );
+    }
+
+    #[test]
+    fn every_code_has_gos_name() {
+        let names = "OK Canceled Unknown InvalidArgument DeadlineExceeded NotFound AlreadyExists \
+            PermissionDenied ResourceExhausted FailedPrecondition Aborted OutOfRange Unimplemented \
+            Internal Unavailable DataLoss Unauthenticated Unknown";
+        for (number, name) in (0..).zip(names.split(' ')) {
+            assert_eq!(code_name(Code::from_i32(number)), name);
+        }
     }
 
     #[test]

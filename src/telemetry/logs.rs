@@ -17,13 +17,16 @@ mod tests;
 
 use std::{io, panic, sync::LazyLock, thread, time::Duration};
 
-use tracing::{Event, Level, Metadata, Subscriber, level_filters::LevelFilter, span};
+use tracing::{Event, Metadata, Subscriber, level_filters::LevelFilter, span};
 
-use self::{line::Line, queue::Queue};
+pub(crate) use self::line::GRPC_TARGET;
+use self::{
+    line::{Line, source, verbosity},
+    queue::Queue,
+};
 use crate::config::Logging;
 
 const CRATE: &str = "csi_attacher";
-const GRPC_TARGET: &str = "csi_attacher::grpc";
 
 /// How long an exit that must be quick waits for its last lines.
 pub(crate) const BRIEFLY: Duration = Duration::from_millis(500);
@@ -102,21 +105,6 @@ impl<S: Fn(&str) + 'static> Subscriber for Logger<S> {
     fn enter(&self, _: &span::Id) {}
 
     fn exit(&self, _: &span::Id) {}
-}
-
-fn verbosity(site: &Metadata<'_>) -> u32 {
-    match *site.level() {
-        Level::TRACE if site.target() == GRPC_TARGET => 5,
-        Level::TRACE => 4,
-        Level::DEBUG => 2,
-        _ => 0,
-    }
-}
-
-/// The file's path below `src/`, since `mod.rs` alone says nothing.
-fn source<'a>(site: &Metadata<'a>) -> &'a str {
-    let file = site.file().unwrap_or("?");
-    file.rsplit_once("src/").map_or(file, |(_, below)| below)
 }
 
 /// Matches a pattern with `*` and `?`, in time proportional to the product of the lengths.

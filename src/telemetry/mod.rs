@@ -11,7 +11,7 @@ pub(crate) mod logs;
 pub(crate) mod metrics;
 
 use std::{
-    sync::{Mutex, PoisonError},
+    sync::{Mutex, MutexGuard, PoisonError},
     time::Duration,
 };
 
@@ -25,24 +25,16 @@ const LEASE_GRACE: Duration = Duration::from_secs(20);
 
 pub(crate) struct Telemetry {
     pub metrics: Metrics,
-    health: Mutex<Health>,
-}
-
-#[derive(Clone, Copy)]
-struct Health {
-    ready: Result<(), &'static str>,
-    lease_deadline: Option<Instant>,
+    ready: Mutex<Result<(), &'static str>>,
+    lease_deadline: Mutex<Option<Instant>>,
 }
 
 impl Telemetry {
     pub fn new() -> prometheus::Result<Self> {
-        let health = Health {
-            ready: Err("the driver is not ready"),
-            lease_deadline: None,
-        };
         Ok(Self {
             metrics: Metrics::new()?,
-            health: Mutex::new(health),
+            ready: Mutex::new(Err("the driver is not ready")),
+            lease_deadline: Mutex::new(None),
         })
     }
 
@@ -51,21 +43,20 @@ impl Telemetry {
     }
 
     pub fn ready(&self) -> Result<(), &'static str> {
-        self.health(|health| health.ready)
+        *lock(&self.ready)
     }
 
     pub fn set_health(&self, health: controller::Health) {
         self.metrics.set_health(health);
-        let ready = match (health.has_driver, health.has_listed) {
+        *lock(&self.ready) = match (health.has_driver, health.has_listed) {
             (false, _) => Err("the driver is not ready"),
             (true, false) => Err("the objects are not listed yet"),
             (true, true) => Ok(()),
         };
-        self.health(|health| health.ready = ready);
     }
 
     pub fn lease_healthy(&self) -> Result<(), &'static str> {
-        match self.health(|health| health.lease_deadline) {
+        match *lock(&self.lease_deadline) {
             Some(deadline) if Instant::now() > deadline + LEASE_GRACE => {
                 Err("the Lease is not being renewed")
             }
@@ -76,10 +67,10 @@ impl Telemetry {
     /// `None` on a standby.
     pub fn set_lease_deadline(&self, deadline: Option<Instant>) {
         self.metrics.lease_held.set(deadline.is_some().into());
-        self.health(|health| health.lease_deadline = deadline);
+        *lock(&self.lease_deadline) = deadline;
     }
+}
 
-    fn health<T>(&self, read_or_write: impl FnOnce(&mut Health) -> T) -> T {
-        read_or_write(&mut self.health.lock().unwrap_or_else(PoisonError::into_inner))
-    }
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }

@@ -6,14 +6,16 @@ use std::{
     process,
 };
 
-use jiff::{Timestamp, tz::Offset};
+use jiff::Timestamp;
 use tracing::{
     Event, Level, Metadata,
     field::{Field, Visit},
 };
 
-use super::{source, verbosity};
 use crate::model::text::{is_unsafe, with_causes};
+
+/// The target of each gRPC message, which needs `-v=5`.
+pub(crate) const GRPC_TARGET: &str = "csi_attacher::grpc";
 
 pub(super) struct Line {
     site: &'static Metadata<'static>,
@@ -42,15 +44,9 @@ impl Line {
             Level::WARN => 'W',
             _ => 'I',
         };
-        let time = Offset::UTC.to_datetime(self.time);
         let mut text = format!(
-            "{severity}{:02}{:02} {:02}:{:02}:{:02}.{:06} {:7} {}] {}",
-            time.month(),
-            time.day(),
-            time.hour(),
-            time.minute(),
-            time.second(),
-            time.subsec_nanosecond() / 1000,
+            "{severity}{} {:7} {}] {}",
+            self.time.strftime("%m%d %H:%M:%S.%6f"),
             process::id(),
             self.caller(),
             Quoted(&self.message),
@@ -125,6 +121,21 @@ impl Visit for Line {
             self.record_debug(field, &value);
         }
     }
+}
+
+pub(super) fn verbosity(site: &Metadata<'_>) -> u32 {
+    match *site.level() {
+        Level::TRACE if site.target() == GRPC_TARGET => 5,
+        Level::TRACE => 4,
+        Level::DEBUG => 2,
+        _ => 0,
+    }
+}
+
+/// The file's path below `src/`, since `mod.rs` alone says nothing.
+pub(super) fn source<'a>(site: &Metadata<'a>) -> &'a str {
+    let file = site.file().unwrap_or("?");
+    file.rsplit_once("src/").map_or(file, |(_, below)| below)
 }
 
 /// A string literal of both JSON and Go, with nothing in it that could end a line or steer a terminal.

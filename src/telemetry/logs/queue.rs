@@ -4,11 +4,13 @@ use std::{
     collections::VecDeque,
     io::Write,
     mem,
-    sync::{Condvar, Mutex, MutexGuard, PoisonError},
+    sync::{Condvar, Mutex, PoisonError},
     time::Duration,
 };
 
 use tracing::warn;
+
+use crate::telemetry::lock;
 
 /// The writer holds at most as much again.
 pub(super) const MAX_BYTES: usize = 512 << 10;
@@ -30,7 +32,7 @@ struct State {
 impl Queue {
     /// When it is full the oldest lines go, since the last ones say why a process ended.
     pub fn push(&self, line: &str) {
-        let mut state = self.lock();
+        let mut state = lock(&self.state);
         while state.bytes + line.len() > MAX_BYTES
             && let Some(oldest) = state.lines.pop_front()
         {
@@ -47,7 +49,7 @@ impl Queue {
     pub fn write_to(&self, output: &mut impl Write) {
         let filled = self
             .changed
-            .wait_while(self.lock(), |state| state.lines.is_empty());
+            .wait_while(lock(&self.state), |state| state.lines.is_empty());
         let writing = State {
             is_writing: true,
             ..State::default()
@@ -66,7 +68,7 @@ impl Queue {
             // One write keeps a line whole. A closed stderr is no reason to stop attaching.
             let _ = output.write_all(line.as_bytes());
         }
-        self.lock().is_writing = false;
+        lock(&self.state).is_writing = false;
         self.changed.notify_all();
     }
 
@@ -74,11 +76,7 @@ impl Queue {
         let is_busy = |state: &mut State| state.is_writing || !state.lines.is_empty();
         drop(
             self.changed
-                .wait_timeout_while(self.lock(), patience, is_busy),
+                .wait_timeout_while(lock(&self.state), patience, is_busy),
         );
-    }
-
-    fn lock(&self) -> MutexGuard<'_, State> {
-        self.state.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }

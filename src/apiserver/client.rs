@@ -7,17 +7,22 @@ use std::{
 };
 
 use bytes::Bytes;
-use http::{Method, StatusCode, header};
-use http_body_util::{BodyExt, combinators::UnsyncBoxBody};
+use http::{Method, header};
+use http_body_util::BodyExt;
+use kube::core::Status;
 use serde::{Deserialize, de::DeserializeOwned};
 use tokio::{select, sync::watch, time::sleep};
 use tower::{BoxError, ServiceExt};
 use tracing::warn;
 
-use super::transport::{Epoch, Transport};
+pub(crate) use super::transport::Body;
+use super::{
+    paths::with_query,
+    transport::{Epoch, Transport},
+};
 use crate::{
     fence::Fence,
-    model::{ApiError, ErrorKind, names::escape, text},
+    model::{ApiError, ErrorKind, text},
 };
 
 /// The server gives up on a write after 34 s and on a read after 60 s, and ends each of our watches
@@ -34,8 +39,6 @@ const WARNINGS: usize = 16;
 const MAX_REPLY: usize = 256 << 20;
 const MAX_RETRY_AFTER: Duration = Duration::from_secs(60);
 const JSON: &str = "application/json";
-
-pub(crate) type Body = UnsyncBoxBody<Bytes, BoxError>;
 
 #[derive(Clone)]
 pub(crate) struct Api {
@@ -89,21 +92,20 @@ impl HttpRequest {
 
     /// `collection` may carry a query.
     pub fn page(collection: &str, size: usize, token: &str) -> Self {
-        let query = format!("limit={size}&continue={}", escape(token));
-        Self::read(
-            "list",
-            with_query(collection, query.trim_end_matches("&continue=")),
-        )
+        let mut path = with_query(collection, "limit", &size.to_string());
+        if !token.is_empty() {
+            path = with_query(&path, "continue", token);
+        }
+        Self::read("list", path)
     }
 
     pub fn watch(collection: &str, version: &str) -> Self {
-        let (version, seconds) = (escape(version), WATCH_LENGTH.as_secs());
-        let query = format!(
-            "watch=true&allowWatchBookmarks=true&resourceVersion={version}&timeoutSeconds={seconds}"
-        );
+        let path = with_query(collection, "watch", "true") + "&allowWatchBookmarks=true";
+        let path = with_query(&path, "resourceVersion", version);
+        let seconds = WATCH_LENGTH.as_secs();
         Self {
             deadline: WATCH_DEADLINE,
-            ..Self::read("watch", with_query(collection, &query))
+            ..Self::read("watch", format!("{path}&timeoutSeconds={seconds}"))
         }
     }
 
@@ -115,16 +117,12 @@ impl HttpRequest {
         Self::write("update", Method::PUT, path, body)
     }
 
-    pub fn strategic_patch(path: String, body: &serde_json::Value) -> Self {
-        let content_type = "application/strategic-merge-patch+json";
-        Self {
-            content_type,
-            ..Self::write("patch", Method::PATCH, path, body)
-        }
-    }
-
-    pub fn json_patch(path: String, body: &serde_json::Value) -> Self {
-        let content_type = "application/json-patch+json";
+    /// A list of operations is a JSON Patch, and an object a strategic merge.
+    pub fn patch(path: String, body: &serde_json::Value) -> Self {
+        let content_type = match body.is_array() {
+            true => "application/json-patch+json",
+            false => "application/strategic-merge-patch+json",
+        };
         Self {
             content_type,
             ..Self::write("patch", Method::PATCH, path, body)
@@ -165,49 +163,16 @@ impl HttpRequest {
             retry_after: None,
         }
     }
-}
 
-fn with_query(collection: &str, query: &str) -> String {
-    let joint = if collection.contains('?') { '&' } else { '?' };
-    format!("{collection}{joint}{query}")
-}
-
-/// The body of a refusal, or of a watch's `ERROR` event.
-#[derive(Default, Deserialize)]
-#[serde(default)]
-pub(crate) struct Status {
-    pub code: u16,
-    pub message: String,
-    details: Option<Details>,
-}
-
-#[derive(Default, Deserialize)]
-#[serde(default)]
-struct Details {
-    name: String,
-    causes: Vec<Cause>,
-}
-
-#[derive(Default, Deserialize)]
-#[serde(default)]
-struct Cause {
-    reason: String,
-}
-
-impl Status {
-    pub fn into_error(self, request: &HttpRequest, retry_after: Option<Duration>) -> ApiError {
-        let details = self.details.unwrap_or_default();
-        let kind = match self.code {
-            _ if details
-                .causes
-                .iter()
-                .any(|cause| cause.reason == "ResourceVersionTooLarge") =>
-            {
-                ErrorKind::Expired
-            }
+    /// `status` is the body of a refusal, or of a watch's `ERROR` event.
+    pub fn refused(&self, status: Status, retry_after: Option<Duration>) -> ApiError {
+        let details = status.details.as_ref();
+        let mut causes = details.iter().flat_map(|details| &details.causes);
+        let kind = match status.code {
+            _ if causes.any(|it| it.reason == "ResourceVersionTooLarge") => ErrorKind::Expired,
             403 => ErrorKind::Forbidden,
             // A bare 404 comes from a proxy or a missing route, and says nothing of the object.
-            404 if !details.name.is_empty() => ErrorKind::NotFound,
+            404 if details.is_some_and(|details| !details.name.is_empty()) => ErrorKind::NotFound,
             409 => ErrorKind::Conflict,
             410 => ErrorKind::Expired,
             422 => ErrorKind::Invalid,
@@ -215,10 +180,9 @@ impl Status {
             401 | 404 | 408 | 500.. => ErrorKind::Unavailable,
             _ => ErrorKind::Refused,
         };
-        let error = if self.message.is_empty() {
-            request.error(kind, format!("HTTP status {}", self.code))
-        } else {
-            request.error(kind, self.message)
+        let error = match status.message.as_str() {
+            "" => self.error(kind, format!("HTTP status {}", status.code)),
+            message => self.error(kind, message),
         };
         let default = (kind == ErrorKind::Throttled).then_some(Duration::from_secs(1));
         ApiError {
@@ -352,12 +316,8 @@ impl Api {
         if head.status.is_success() {
             return Ok(body);
         }
-        Err(refusal(
-            request,
-            head.status,
-            &head.headers,
-            &read(request, body).await?,
-        ))
+        let body = read(request, body).await?;
+        Err(refusal(request, &head, &body))
     }
 }
 
@@ -379,22 +339,12 @@ impl Stream {
     }
 }
 
-fn refusal(
-    request: &HttpRequest,
-    code: StatusCode,
-    headers: &http::HeaderMap,
-    body: &[u8],
-) -> ApiError {
-    let seconds = headers
-        .get(header::RETRY_AFTER)
-        .and_then(|value| value.to_str().ok()?.parse().ok());
+fn refusal(request: &HttpRequest, head: &http::response::Parts, body: &[u8]) -> ApiError {
+    let seconds = head.headers.get(header::RETRY_AFTER);
+    let seconds = seconds.and_then(|value| value.to_str().ok()?.parse().ok());
     let retry_after = seconds.map(|seconds| Duration::from_secs(seconds).min(MAX_RETRY_AFTER));
     let status: Status = serde_json::from_slice(body).unwrap_or_default();
-    Status {
-        code: code.as_u16(),
-        ..status
-    }
-    .into_error(request, retry_after)
+    request.refused(status.with_code(head.status.as_u16()), retry_after)
 }
 
 fn broken(request: &HttpRequest, error: &BoxError) -> ApiError {
@@ -407,11 +357,8 @@ pub(crate) fn parse<T: DeserializeOwned>(
     reply: &[u8],
 ) -> Result<T, ApiError> {
     serde_json::from_slice(reply).map_err(|error| {
-        let detail = format!(
-            "the reply is not the expected JSON at line {}, column {}",
-            error.line(),
-            error.column()
-        );
+        let (line, column) = (error.line(), error.column());
+        let detail = format!("the reply is not the expected JSON at line {line}, column {column}");
         request.error(ErrorKind::Unavailable, detail)
     })
 }
@@ -445,15 +392,11 @@ mod tests {
     use super::*;
 
     fn refused(path: &str, code: u16, body: &str) -> ApiError {
-        let mut headers = http::HeaderMap::new();
-        headers.insert(header::RETRY_AFTER, 7.into());
-        let code = StatusCode::from_u16(code).unwrap();
-        refusal(
-            &HttpRequest::get(path.into()),
-            code,
-            &headers,
-            body.as_bytes(),
-        )
+        let reply = http::Response::builder()
+            .status(code)
+            .header(header::RETRY_AFTER, 7);
+        let (head, ()) = reply.body(()).unwrap().into_parts();
+        refusal(&HttpRequest::get(path.into()), &head, body.as_bytes())
     }
 
     #[test]

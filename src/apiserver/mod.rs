@@ -12,7 +12,7 @@
 pub(crate) mod client;
 pub(crate) mod kubeconfig;
 mod page;
+pub(crate) mod paths;
 pub(crate) mod requests;
-mod secret;
 pub(crate) mod transport;
 pub(crate) mod watch;

@@ -1,18 +1,23 @@
 //! The controller's requests in HTTP. Every write is guarded by `uid`, tests only what it depends
 //! on, and replaces no list or map that others write to.
 
+use std::{collections::BTreeMap, sync::Arc};
+
 use jiff::Timestamp;
-use serde::de::IgnoredAny;
+use k8s_openapi::ByteString;
+use serde::{Deserialize, de::IgnoredAny};
 use serde_json::{Value, json};
 
 use super::{
     client::{Api, HttpRequest},
-    secret,
+    paths::{CORE, collection, object},
 };
 use crate::model::{
-    ApiError, Direction, Event, Reply, Request, Seen, Target, Write,
-    names::{self, ATTACHMENTS, NODE_ID_ANNOTATION, PVS, escape},
+    ApiError, Direction, ErrorKind, Event, Reply, Request, Secrets, Seen, Target, Write,
+    names::{self, ATTACHMENTS, NODE_ID_ANNOTATION, PVS},
     record::{self, Record},
+    volume::SecretRef,
+    wire::Meta,
 };
 
 pub(crate) async fn perform(api: &Api, driver: &str, request: Request) -> Result<Reply, ApiError> {
@@ -20,14 +25,14 @@ pub(crate) async fn perform(api: &Api, driver: &str, request: Request) -> Result
     let attachment = async |request| api.send(&request).await.map(Reply::Attachment);
     let pv = async |request| api.send(&request).await.map(Reply::Pv);
     match request {
-        Request::GetSecret(name) => secret::read(api, &name).await.map(Reply::Secret),
+        Request::GetSecret(name) => get_secret(api, &name).await.map(Reply::Secret),
         Request::GetAttachment(name) => {
-            attachment(HttpRequest::get(path(ATTACHMENTS, &name))).await
+            attachment(HttpRequest::get(object(ATTACHMENTS, &name))).await
         }
         Request::WriteAttachment(target, seen, write) => {
             attachment(write_attachment(&target, &seen, &write, finalizer)).await
         }
-        Request::GetPv(name) => pv(HttpRequest::get(path(PVS, &name))).await,
+        Request::GetPv(name) => pv(HttpRequest::get(object(PVS, &name))).await,
         Request::AddPvFinalizer(target) => pv(merge(PVS, &target, FINALIZERS, finalizer)).await,
         Request::RemovePvFinalizer(target) => {
             pv(merge(PVS, &target, NOT_FINALIZERS, finalizer)).await
@@ -39,30 +44,56 @@ pub(crate) async fn perform(api: &Api, driver: &str, request: Request) -> Result
     }
 }
 
+async fn get_secret(api: &Api, secret: &SecretRef) -> Result<Secrets, ApiError> {
+    #[derive(Deserialize)]
+    struct Secret {
+        metadata: Meta,
+        data: Option<BTreeMap<String, Option<ByteString>>>,
+    }
+
+    let SecretRef { namespace, name } = secret;
+    let request = HttpRequest::get(object(&collection(CORE, Some(namespace), "secrets"), name));
+    let named = |error: ApiError| ApiError {
+        detail: format!("Secret {namespace}/{name}: {}", error.detail),
+        ..error
+    };
+    let unusable = |detail: &str| named(request.error(ErrorKind::Refused, detail));
+    if namespace.is_empty() || name.is_empty() {
+        return Err(unusable("the reference needs a namespace and a name"));
+    }
+    let found: Secret = api.send(&request).await.map_err(named)?;
+    if found.metadata.name != *name {
+        return Err(unusable("the reply is another object"));
+    }
+    let mut values = BTreeMap::new();
+    for (key, value) in found.data.unwrap_or_default() {
+        let Ok(value) = String::from_utf8(value.unwrap_or_default().0) else {
+            let detail = format!("the value of {key} is not UTF-8, which CSI requires");
+            return Err(unusable(&detail));
+        };
+        values.insert(key, value);
+    }
+    Ok(Secrets(Arc::new(values)))
+}
+
 fn write_attachment(target: &Target, seen: &Seen, write: &Write, finalizer: &str) -> HttpRequest {
     let is_live = test("/metadata/deletionTimestamp", Value::Null);
     // JSON Patch replaces a value whole, where a merge would keep an old key or `errorCode`.
-    let (subresource, operations) = match write {
+    let operations = match write {
         Write::RemoveFinalizer(_) => return merge(ATTACHMENTS, target, NOT_FINALIZERS, finalizer),
         Write::AddFinalizer {
             record, node_id, ..
         } => {
             let annotate = annotate(seen, Some(node_id), record);
-            (
-                "",
-                [vec![is_live], add_finalizer(seen, finalizer), annotate].concat(),
-            )
+            [vec![is_live], add_finalizer(seen, finalizer), annotate].concat()
         }
-        Write::AddRecord { record, node_id } => ("", annotate(seen, node_id.as_deref(), record)),
+        Write::AddRecord { record, node_id } => annotate(seen, node_id.as_deref(), record),
         // Refused once the object is terminating, so that a write that lands late cannot follow a detach.
         Write::MarkAttached(context) => {
             let status = json!({ "attached": true, "attachmentMetadata": context });
-            ("/status", vec![is_live, add("/status", status)])
+            vec![is_live, add("/status", status)]
         }
-        Write::MarkDetached => (
-            "/status",
-            vec![add("/status", json!({ "attached": false }))],
-        ),
+        Write::MarkDetached => vec![add("/status", json!({ "attached": false }))],
         // `attached` is tested, so that an error that lands late cannot follow a success.
         Write::ReportError(error) => {
             let mut value = json!({ "time": seconds(Timestamp::now()), "message": error.message });
@@ -73,19 +104,17 @@ fn write_attachment(target: &Target, seen: &Seen, write: &Write, finalizer: &str
                 Direction::Attach => "/status/attachError",
                 Direction::Detach => "/status/detachError",
             };
-            (
-                "/status",
-                vec![
-                    test("/status/attached", seen.attached.into()),
-                    add(field, value),
-                ],
-            )
+            let is_unchanged = test("/status/attached", seen.attached.into());
+            vec![is_unchanged, add(field, value)]
         }
+    };
+    let path = match write {
+        Write::AddFinalizer { .. } | Write::AddRecord { .. } => object(ATTACHMENTS, &target.name),
+        _ => object(ATTACHMENTS, &target.name) + "/status",
     };
     let is_same = test("/metadata/uid", (*target.uid).into());
     let patch = [is_same].into_iter().chain(operations).collect();
-    HttpRequest::json_patch(path(ATTACHMENTS, &target.name) + subresource, &patch)
-        .hiding(&target.mount_options)
+    HttpRequest::patch(path, &patch).hiding(&target.mount_options)
 }
 
 fn add_finalizer(seen: &Seen, finalizer: &str) -> Vec<Value> {
@@ -127,24 +156,18 @@ const NOT_FINALIZERS: &str = "$deleteFromPrimitiveList/finalizers";
 
 fn merge(collection: &str, target: &Target, key: &str, finalizer: &str) -> HttpRequest {
     let patch = json!({ "metadata": { "uid": target.uid, key: [finalizer] } });
-    HttpRequest::strategic_patch(path(collection, &target.name), &patch)
-        .hiding(&target.mount_options)
+    HttpRequest::patch(object(collection, &target.name), &patch).hiding(&target.mount_options)
 }
 
 fn write_event(driver: &str, event: &Event) -> HttpRequest {
-    let Event {
-        subject,
-        message,
-        count,
-        ..
-    } = event;
+    let (subject, message, count) = (&event.subject, &event.message, event.count);
     // An object with no namespace has its Events in `default`.
     let namespace = subject.namespace.as_deref().unwrap_or("default");
-    let collection = format!("/api/v1/namespaces/{}/events", escape(namespace));
+    let collection = collection(CORE, Some(namespace), "events");
     let mut body =
         json!({ "message": message, "count": count, "lastTimestamp": seconds(event.last_seen) });
     if event.exists {
-        return HttpRequest::strategic_patch(path(&collection, &event.name), &body);
+        return HttpRequest::patch(object(&collection, &event.name), &body);
     }
     let (api_version, kind) = match subject.namespace {
         Some(_) => ("v1", "PersistentVolumeClaim"),
@@ -159,10 +182,6 @@ fn write_event(driver: &str, event: &Event) -> HttpRequest {
     body["firstTimestamp"] = seconds(event.first_seen).into();
     body["source"] = json!({ "component": format!("csi-attacher {driver}") });
     HttpRequest::create(collection, &body)
-}
-
-fn path(collection: &str, name: &str) -> String {
-    format!("{collection}/{}", escape(name))
 }
 
 fn test(path: &str, value: Value) -> Value {

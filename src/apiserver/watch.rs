@@ -7,12 +7,13 @@ use std::time::Duration;
 
 use futures::stream::{self, BoxStream};
 
+use kube::core::Status;
 use serde::Deserialize;
 use tokio::time::{Instant, sleep};
 use tracing::{debug, info, warn};
 
 use super::{
-    client::{self, Api, HttpRequest, Page, Status, Stream},
+    client::{self, Api, HttpRequest, Page, Stream},
     page::Splitter,
 };
 use crate::{
@@ -278,7 +279,7 @@ fn decode<T: Object>(request: &HttpRequest, line: &[u8]) -> Result<Event<T>, Api
         Ok(Event {
             kind: EventKind::Error,
             object,
-        }) => Err(object.into_error(request, None)),
+        }) => Err(request.refused(object, None)),
         // The same event would come again; a list goes past it.
         _ => Err(request.error(ErrorKind::Refused, "an event is not the expected JSON")),
     }

@@ -1,24 +1,30 @@
 //! The process around [`run`]: arguments, logs, signals and the exit code.
+//!
+//! ```text
+//! arguments ─┬─ status or check ─▶ inspect
+//!            └─ flags ─▶ Config ─▶ logs ─▶ run, until a signal comes
+//! ```
 
 mod inspect;
+mod process;
 
 use std::{
     env,
     ffi::OsString,
     fs::OpenOptions,
     io::{self, Write},
-    process::{self, ExitCode},
+    process::ExitCode,
     time::Duration,
 };
 
 use anyhow::Context;
 use tokio::{
-    runtime,
     signal::unix::{SignalKind, signal},
     sync::oneshot,
 };
 use tracing::{error, info, warn};
 
+use self::process::{block_on, complain, print};
 use crate::{
     Config, ConfigError,
     config::{self, Refusal},
@@ -47,10 +53,7 @@ pub fn cli() -> ExitCode {
         Err(ConfigError(refusal)) => return refuse(&program.to_string_lossy(), &refusal),
     };
     if let Err(error) = logs::init(&config.logging) {
-        let _ = writeln!(
-            io::stderr(),
-            "error: cannot start the thread for logs: {error}"
-        );
+        complain(&format!("cannot start the thread for logs: {error}"));
         return ExitCode::FAILURE;
     }
     let code = match run_until_signal(config) {
@@ -66,30 +69,24 @@ pub fn cli() -> ExitCode {
     code
 }
 
-/// Unlike `println!`, this survives a closed pipe.
 fn refuse(program: &str, refusal: &Refusal) -> ExitCode {
+    let answer = |text: &str| {
+        let _ = print(text);
+        ExitCode::SUCCESS
+    };
     let code = match refusal {
-        Refusal::Help => return print(&config::help()),
-        Refusal::Version => return print(&format!("{program} {VERSION}\n")),
+        Refusal::Help => return answer(&config::help()),
+        Refusal::Version => return answer(&format!("{program} {VERSION}\n")),
         Refusal::Usage(_) => ExitCode::from(2),
         Refusal::Conflict(_) => ExitCode::FAILURE,
     };
-    let _ = writeln!(io::stderr(), "error: {refusal}\nSee {program} --help.");
+    complain(&format!("{refusal}\nSee {program} --help."));
     leave_termination_message(&refusal.to_string());
     code
 }
 
-fn print(text: &str) -> ExitCode {
-    let _ = io::stdout().write_all(text.as_bytes());
-    ExitCode::SUCCESS
-}
-
 fn run_until_signal(mut config: Config) -> anyhow::Result<()> {
-    let runtime = runtime::Builder::new_current_thread()
-        .enable_all()
-        .build()
-        .context("cannot start the runtime")?;
-    let outcome = runtime.block_on(async {
+    block_on(async {
         // First of all, because PID 1 ignores a signal for which it has no handler.
         let shutdown = first_signal().context("cannot handle signals")?;
         info!(version = VERSION, "Starting");
@@ -97,10 +94,7 @@ fn run_until_signal(mut config: Config) -> anyhow::Result<()> {
             warn!("{warning}");
         }
         Ok(run(config, shutdown).await?)
-    });
-    // A DNS lookup or an exec plugin that hangs must not delay the exit.
-    runtime.shutdown_background();
-    outcome
+    })
 }
 
 /// Resolves at the first SIGTERM or SIGINT. The second ends the process.
@@ -118,7 +112,7 @@ fn first_signal() -> io::Result<impl Future<Output = ()>> {
             let Some(sender) = sender.take() else {
                 error!(signal, "Exiting at once on a second signal");
                 logs::flush(logs::BRIEFLY);
-                process::exit(1);
+                std::process::exit(1);
             };
             info!(signal, "Shutting down");
             let _ = sender.send(());

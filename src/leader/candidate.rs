@@ -9,9 +9,7 @@ use std::{
 
 use tracing::warn;
 
-use crate::model::names;
-
-const POD_NAMESPACE_FILE: &str = "/var/run/secrets/kubernetes.io/serviceaccount/namespace";
+use crate::{apiserver::kubeconfig::POD_ACCOUNT, model::names};
 
 pub(crate) struct Candidate {
     pub identity: String,
@@ -45,7 +43,7 @@ impl Candidate {
         let sources = [
             namespace_flag.map(str::to_owned),
             std::env::var("POD_NAMESPACE").ok(),
-            fs::read_to_string(POD_NAMESPACE_FILE).ok(),
+            fs::read_to_string(format!("{POD_ACCOUNT}/namespace")).ok(),
         ];
         let mut namespaces = sources.iter().flatten().map(|name| name.trim());
         let namespace = namespaces

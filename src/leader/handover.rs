@@ -21,11 +21,7 @@ pub(super) fn read(lease: &Lease) -> Option<u64> {
     let note: Note =
         serde_json::from_str(lease.metadata.annotations.as_ref()?.get(ANNOTATION)?).ok()?;
     let spec = lease.spec.as_ref()?;
-    let released = spec
-        .holder_identity
-        .as_deref()
-        .unwrap_or_default()
-        .is_empty();
+    let released = spec.holder_identity.as_ref().is_none_or(String::is_empty);
     let current = note.version == VERSION
         && released
         && spec.lease_transitions == Some(note.lease_transitions);
@@ -35,18 +31,18 @@ pub(super) fn read(lease: &Lease) -> Option<u64> {
 /// `None` removes the note.
 pub(super) fn write(lease: &mut Lease, resource_version: Option<u64>) {
     let transitions = lease.spec.as_ref().and_then(|spec| spec.lease_transitions);
-    let note = transitions
-        .zip(resource_version)
-        .map(|(lease_transitions, resource_version)| Note {
+    let annotations = lease.metadata.annotations.get_or_insert_default();
+    annotations.remove(ANNOTATION);
+    if let Some((lease_transitions, resource_version)) = transitions.zip(resource_version) {
+        let note = Note {
             version: VERSION,
             lease_transitions,
             resource_version,
-        });
-    let annotations = lease.metadata.annotations.get_or_insert_default();
-    annotations.remove(ANNOTATION);
-    annotations.extend(
-        note.and_then(|note| Some((ANNOTATION.into(), serde_json::to_string(&note).ok()?))),
-    );
+        };
+        // Numbers always serialise.
+        let text = serde_json::to_string(&note).unwrap_or_default();
+        annotations.insert(ANNOTATION.into(), text);
+    }
 }
 
 #[cfg(test)]

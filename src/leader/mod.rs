@@ -29,6 +29,7 @@ use tracing::{info, warn};
 use crate::{
     apiserver::{
         client::{Api, HttpRequest},
+        paths,
         watch::{self as changes, Changes},
     },
     config::Election,
@@ -88,10 +89,8 @@ impl Elector {
         let (want, wanted) = watch::channel(false);
         let (term, their_term) = watch::channel(None);
         let (their_handover, handover) = watch::channel(None);
-        let collection = format!(
-            "/apis/coordination.k8s.io/v1/namespaces/{}/leases",
-            names::escape(&candidate.namespace)
-        );
+        let namespace = Some(candidate.namespace.as_str());
+        let collection = paths::collection(paths::COORDINATION, namespace, "leases");
         let name = names::lease(driver);
         let elector = Self {
             api,

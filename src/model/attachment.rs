@@ -15,7 +15,8 @@ use super::{
     wire::{self, Meta},
 };
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, serde::Serialize)]
+#[serde(rename_all = "lowercase")]
 pub(crate) enum Direction {
     Attach,
     Detach,
@@ -131,14 +132,9 @@ impl Attachment {
             record.node_ids.iter_mut().for_each(|id| *id = share_id(id));
             record.uid.iter_mut().for_each(|own| own.clone_from(&uid));
         }
-        let asked_at = meta
-            .deletion_timestamp
-            .as_ref()
-            .or(meta.creation_timestamp.as_ref());
+        let (created, deleted) = (&meta.creation_timestamp, &meta.deletion_timestamp);
         // Without a time that can be read, it counts as just asked for.
-        let asked_at = asked_at
-            .and_then(|time| time.parse().ok())
-            .unwrap_or(Timestamp::MAX);
+        let asked_at = wire::time(deleted.as_deref().or(created.as_deref()));
         let mut attachment = Self {
             uid,
             node: share(&spec.node_name),
@@ -153,7 +149,7 @@ impl Attachment {
             node_id: node_id.map(share_id),
             record: record.map(|record| record.map(Box::new)),
             unusual: None,
-            asked_at: asked_at.as_second(),
+            asked_at: asked_at.unwrap_or(Timestamp::MAX).as_second(),
             foreign: foreign_digest(meta, finalizer),
             memory: Memory::default(),
             handle: None,

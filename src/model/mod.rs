@@ -16,6 +16,7 @@ mod attachment;
 mod call;
 mod call_error;
 mod ids;
+mod meta;
 pub(crate) mod names;
 mod pv;
 pub(crate) mod record;

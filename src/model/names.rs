@@ -1,7 +1,5 @@
 //! Names that the Go sidecar uses too, so that each can finish the other's work.
 
-use std::fmt::Write;
-
 /// Holds the node ID of the latest Publish.
 pub(crate) const NODE_ID_ANNOTATION: &str = "csi.alpha.kubernetes.io/node-id";
 
@@ -30,20 +28,6 @@ pub(crate) fn lease(driver: &str) -> String {
     sanitise(&format!("{LEASE_PREFIX}{driver}")).to_ascii_lowercase()
 }
 
-/// Text as one segment of a path, or one value of a query.
-pub(crate) fn escape(text: &str) -> String {
-    let mut escaped = String::with_capacity(text.len());
-    for (at, byte) in text.bytes().enumerate() {
-        // A leading dot could spell `..`.
-        if byte.is_ascii_alphanumeric() || byte == b'-' || (byte == b'.' && at > 0) {
-            escaped.push(char::from(byte));
-        } else {
-            let _ = write!(escaped, "%{byte:02X}");
-        }
-    }
-    escaped
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -64,11 +48,5 @@ mod tests {
     #[test]
     fn a_driver_with_capitals_gets_a_valid_lease() {
         assert_eq!(lease("My.Driver"), "external-attacher-leader-my-driver");
-    }
-
-    #[test]
-    fn a_name_cannot_leave_its_path_segment() {
-        assert_eq!(escape("pv-1.a"), "pv-1.a");
-        assert_eq!(escape("../x?y=é"), "%2E.%2Fx%3Fy%3D%C3%A9");
     }
 }

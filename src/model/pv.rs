@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use super::{
     Subject,
-    volume::{CsiVolume, PvMeta, Sharing, VolumeError, VolumeSpec},
+    volume::{CsiVolume, Sharing, VolumeError, VolumeSpec},
     wire::Meta,
 };
 
@@ -52,14 +52,9 @@ impl Pv {
         let unmigrated = spec.is_in_tree() && migrated_to.is_none_or(|to| to != driver);
         let claim = spec.claim_ref.as_ref().filter(|it| !it.uid.is_empty());
         let claim = claim.map(|it| format!("{}/{}/{}", it.namespace, it.name, it.uid).into());
-        let pv = PvMeta {
-            name: &meta.name,
-            labels: &meta.labels,
-            annotations: &meta.annotations,
-        };
         let options = spec.mount_options.clone();
         Self {
-            volume: CsiVolume::from_pv(pv, spec)
+            volume: CsiVolume::from_pv(meta, spec)
                 .map(|volume| sharing.share(volume))
                 .map_err(|error| Unusable::new(error, options)),
             terminating: meta.deletion_timestamp.is_some(),

@@ -15,7 +15,7 @@ pub(crate) enum Wait {
     Pv(Name),
     #[error("waiting for node {}{OLD_NODE}{} still has it", .0.node, .0.name)]
     OldNode(Peer),
-    #[error("waiting for VolumeAttachment {} to get our finalizer or to go: it uses the disk on the same machine", .0.name)]
+    #[error("{SAME_MACHINE}{} to get our finalizer or to go: it uses the disk on the same machine", .0.name)]
     SameMachine(Peer),
     #[error("waiting for the driver: {0}")]
     Driver(String),
@@ -24,6 +24,7 @@ pub(crate) enum Wait {
 }
 
 const OLD_NODE: &str = " to let go of the volume: VolumeAttachment ";
+const SAME_MACHINE: &str = "waiting for VolumeAttachment ";
 
 /// Another attachment of the same disk.
 #[derive(Clone, Debug, PartialEq)]
@@ -91,6 +92,11 @@ impl Wait {
             .split_once(OLD_NODE)?;
         rest.split(' ').next()
     }
+
+    /// The attachment that the message of a [`Wait::SameMachine`] names.
+    pub fn same_machine_in(message: &str) -> Option<&str> {
+        message.strip_prefix(SAME_MACHINE)?.split(' ').next()
+    }
 }
 
 impl WaitReason {
@@ -129,7 +135,7 @@ impl WaitReason {
         let starts = [
             ("waiting for node ", Self::NodeMissing),
             ("waiting for PersistentVolume ", Self::PvMissing),
-            ("waiting for VolumeAttachment ", Self::SameMachine),
+            (SAME_MACHINE, Self::SameMachine),
             ("waiting for the driver", Self::DriverAway),
             ("waiting for the API server", Self::Api),
             // An `ApiError`.

@@ -1,14 +1,12 @@
 //! The fields in use, as the API server sends them. Any may be absent or null, so that no object
 //! can fail the page that it is on.
 
-use std::{collections::BTreeMap, time::Duration};
+use std::time::Duration;
 
-use serde::{
-    Deserialize,
-    de::{DeserializeOwned, IgnoredAny},
-};
+use serde::{Deserialize, de::DeserializeOwned};
 
-use crate::model::volume::{VolumeSpec, or_default};
+pub(crate) use super::meta::{Meta, time};
+use super::{meta::or_default, volume::VolumeSpec};
 
 /// What a list and the watch after it tell of one kind of object.
 pub(crate) enum Change<T> {
@@ -26,29 +24,6 @@ pub(crate) enum Change<T> {
 
 pub(crate) trait Object: DeserializeOwned + Send + 'static {
     fn meta(&self) -> &Meta;
-}
-
-#[derive(Default, Deserialize)]
-#[serde(default, rename_all = "camelCase")]
-pub(crate) struct Meta {
-    pub name: String,
-    pub uid: String,
-    pub resource_version: String,
-    pub creation_timestamp: Option<String>,
-    pub deletion_timestamp: Option<String>,
-    #[serde(deserialize_with = "or_default")]
-    pub finalizers: Vec<String>,
-    #[serde(deserialize_with = "or_default")]
-    pub labels: BTreeMap<String, String>,
-    #[serde(deserialize_with = "or_default")]
-    pub annotations: BTreeMap<String, String>,
-}
-
-impl Meta {
-    /// The patch that removes the last finalizer is answered with the object, though it is gone.
-    pub fn is_gone(&self) -> bool {
-        self.deletion_timestamp.is_some() && self.finalizers.is_empty()
-    }
 }
 
 #[derive(Default, Deserialize)]
@@ -81,8 +56,17 @@ pub(crate) struct AttachmentSource {
 #[serde(default, rename_all = "camelCase")]
 pub(crate) struct AttachmentStatus {
     pub attached: bool,
-    pub attach_error: Option<IgnoredAny>,
-    pub detach_error: Option<IgnoredAny>,
+    pub attach_error: Option<ReportedError>,
+    pub detach_error: Option<ReportedError>,
+}
+
+/// `status` shows it. The cache keeps only whether there is one.
+#[derive(Default, Deserialize)]
+#[serde(default)]
+pub(crate) struct ReportedError {
+    pub time: Option<String>,
+    #[serde(deserialize_with = "or_default")]
+    pub message: String,
 }
 
 #[derive(Default, Deserialize)]
@@ -103,11 +87,7 @@ pub(crate) struct CsiNode {
 
 impl CsiNode {
     pub fn node_id(&self, driver: &str) -> Option<&str> {
-        let entry = self
-            .spec
-            .drivers
-            .iter()
-            .find(|entry| entry.name == driver)?;
+        let entry = self.spec.drivers.iter().find(|it| it.name == driver)?;
         Some(entry.node_id.as_str()).filter(|id| !id.is_empty())
     }
 }
@@ -133,13 +113,15 @@ pub(crate) struct NodeDriver {
 pub(crate) struct Lease {
     pub metadata: Meta,
     #[serde(deserialize_with = "or_default")]
-    pub spec: LeaseHolder,
+    pub spec: LeaseSpec,
 }
 
 #[derive(Default, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
-pub(crate) struct LeaseHolder {
+pub(crate) struct LeaseSpec {
     pub holder_identity: Option<String>,
+    pub lease_duration_seconds: Option<i32>,
+    pub renew_time: Option<String>,
 }
 
 macro_rules! objects {

@@ -1,6 +1,11 @@
 //! Reads kubeconfigs as kubectl does.
 //!
-//! kube's own loader is stricter than kubectl, and its errors quote the file, tokens included.
+//! ```text
+//! files ─▶ kube reads each ─▶ normalize ─▶ kube merges them ─▶ resolve ─▶ kube::Config
+//! ```
+//!
+//! kube is stricter than kubectl, and its errors quote the file, tokens included. Its own last step
+//! reads the CA file only once, and takes a user who is not defined for an anonymous one.
 
 #[cfg(test)]
 mod tests;
@@ -19,7 +24,7 @@ use tracing::warn;
 use super::transport::{certificates, data_or_file, proxy_from_environment};
 use crate::model::text::some_of;
 
-const POD_ACCOUNT: &str = "/var/run/secrets/kubernetes.io/serviceaccount";
+pub(crate) const POD_ACCOUNT: &str = "/var/run/secrets/kubernetes.io/serviceaccount";
 
 /// The files of tokens and certificates are left to the transport, which follows their changes.
 pub(crate) fn load(files: &[PathBuf], context: Option<String>) -> Result<kube::Config> {
@@ -53,10 +58,8 @@ pub(crate) fn is_in_pod() -> bool {
 
 pub(crate) fn of_this_pod() -> Result<kube::Config> {
     let variable = |name| env::var(name).context(name);
-    let (host, port) = (
-        variable("KUBERNETES_SERVICE_HOST")?,
-        variable("KUBERNETES_SERVICE_PORT")?,
-    );
+    let host = variable("KUBERNETES_SERVICE_HOST")?;
+    let port = variable("KUBERNETES_SERVICE_PORT")?;
     of_account(Path::new(POD_ACCOUNT), &host, &port)
 }
 
@@ -78,12 +81,8 @@ pub(super) fn of_account(folder: &Path, host: &str, port: &str) -> Result<kube::
 }
 
 pub(crate) fn names(files: &[PathBuf]) -> String {
-    some_of(
-        &files
-            .iter()
-            .map(|file| file.to_string_lossy())
-            .collect::<Vec<_>>(),
-    )
+    let names = files.iter().map(|file| file.to_string_lossy());
+    some_of(&Vec::from_iter(names))
 }
 
 /// The first file to set a value wins.
@@ -153,47 +152,26 @@ fn normalize(config: &Kubeconfig) -> Result<Kubeconfig> {
 }
 
 fn resolve(kubeconfig: Kubeconfig, context: Option<String>) -> Result<kube::Config> {
-    let known: Vec<&str> = kubeconfig
-        .contexts
-        .iter()
-        .map(|context| context.name.as_str())
-        .collect();
-    ensure!(!known.is_empty(), "it has no context");
-    let Some(name) = context.or(kubeconfig.current_context.clone()) else {
-        bail!(
-            "no current-context: pass --context with one of {}",
-            some_of(&known)
-        );
-    };
-    let Some(context) = kubeconfig
-        .contexts
-        .iter()
-        .find(|context| context.name == name)
-    else {
-        bail!(
-            "no context {name:?}: pass --context with one of {}",
-            some_of(&known)
-        );
-    };
+    let contexts = &kubeconfig.contexts;
+    ensure!(!contexts.is_empty(), "it has no context");
+    let known = some_of(&Vec::from_iter(contexts.iter().map(|entry| &entry.name)));
+    let name = (context.or(kubeconfig.current_context))
+        .with_context(|| format!("no current-context: pass --context with one of {known}"))?;
+    let context = (contexts.iter().find(|entry| entry.name == name))
+        .with_context(|| format!("no context {name:?}: pass --context with one of {known}"))?;
     let context = context.context.clone().unwrap_or_default();
     let cluster = (kubeconfig.clusters.into_iter())
         .find(|entry| entry.name == context.cluster)
         .and_then(|entry| entry.cluster)
         .with_context(|| format!("cannot find the cluster of context: {}", context.cluster))?;
-    let server = cluster
-        .server
-        .as_ref()
-        .context("its cluster has no server")?;
+    let server = (cluster.server.as_ref()).context("its cluster has no server")?;
     let mut config = kube::Config::new(server.parse().context("server is not a URL")?);
     config.default_namespace = context.namespace.unwrap_or(config.default_namespace);
     let is_plain = config.cluster_url.scheme_str() == Some("http");
 
     if let Some(user) = &context.user {
-        match kubeconfig
-            .auth_infos
-            .into_iter()
-            .find(|entry| &entry.name == user)
-        {
+        let mut users = kubeconfig.auth_infos.into_iter();
+        match users.find(|entry| &entry.name == user) {
             Some(entry) => config.auth_info = entry.auth_info.unwrap_or_default(),
             // Such as `kubectl proxy`, which needs no user.
             None if is_plain => {}
@@ -212,11 +190,8 @@ fn resolve(kubeconfig: Kubeconfig, context: Option<String>) -> Result<kube::Conf
         };
         return with_proxy(config, cluster.proxy_url);
     }
-    if let Some(exec) = config
-        .auth_info
-        .exec
-        .as_mut()
-        .filter(|exec| exec.provide_cluster_info)
+    if let Some(exec) = &mut config.auth_info.exec
+        && exec.provide_cluster_info
     {
         exec.cluster = Some((&cluster).try_into()?);
     }

@@ -120,26 +120,18 @@ fn tls(
 
 fn through_proxy(tcp: Connector, proxy: &Intercept, config: &Arc<ClientConfig>) -> Connector {
     let address = proxy.uri().clone();
-    let tunnel = |inner| {
-        let tunnel = Tunnel::new(address.clone(), inner);
-        boxed(match proxy.basic_auth() {
-            Some(credentials) => tunnel.with_auth(credentials.clone()),
-            None => tunnel,
-        })
-    };
-    match address.scheme_str() {
-        Some("http" | "https") => tunnel(tls(tcp, config, None)),
-        _ => {
-            let socks = SocksV5::new(address.clone(), tcp);
-            boxed(
-                match proxy.raw_auth() {
-                    Some((user, password)) => socks.with_auth(user.into(), password.into()),
-                    None => socks,
-                }
-                .map_err(|error| format!("SOCKS proxy: {error}")),
-            )
+    if matches!(address.scheme_str(), Some("http" | "https")) {
+        let mut tunnel = Tunnel::new(address, tls(tcp, config, None));
+        if let Some(credentials) = proxy.basic_auth() {
+            tunnel = tunnel.with_auth(credentials.clone());
         }
+        return boxed(tunnel);
     }
+    let mut socks = SocksV5::new(address, tcp);
+    if let Some((user, password)) = proxy.raw_auth() {
+        socks = socks.with_auth(user.into(), password.into());
+    }
+    boxed(socks.map_err(|error| format!("SOCKS proxy: {error}")))
 }
 
 fn boxed<S>(connector: S) -> Connector
@@ -162,34 +154,22 @@ pub(crate) fn proxy_from_environment(
         let values = [variable(name), variable(&name.to_ascii_lowercase())];
         values.into_iter().flatten().find(|value| !value.is_empty())
     };
-    let name = match server.scheme_str() {
-        Some("http") => "HTTP_PROXY",
-        _ => "HTTPS_PROXY",
-    };
-    let Some(proxy) = either_case(name) else {
-        return Ok(None);
+    let (name, default_port) = match server.scheme_str() {
+        Some("http") => ("HTTP_PROXY", 80),
+        _ => ("HTTPS_PROXY", 443),
     };
     let host = server.host().unwrap_or_default().trim_matches(['[', ']']);
-    if host == "localhost" || host.parse().is_ok_and(|ip: IpAddr| ip.is_loopback()) {
+    let is_loopback = host == "localhost" || host.parse().is_ok_and(|ip: IpAddr| ip.is_loopback());
+    let no_proxy = either_case("NO_PROXY").unwrap_or_default();
+    if is_loopback || is_exempt(server, default_port, &no_proxy) {
         return Ok(None);
     }
-    let exempt = either_case("NO_PROXY").unwrap_or_default();
-    if is_exempt(server, &exempt) {
-        return Ok(None);
-    }
-    let url = proxy
-        .parse()
-        .with_context(|| format!("{name} is not a URL"))?;
-    Ok(Some(url))
+    let url = either_case(name).map(|url| url.parse()).transpose();
+    url.with_context(|| format!("{name} is not a URL"))
 }
 
 /// hyper-util matches domains and networks. Go also knows `*.domain`, `host:port`, and `*` for IPs.
-fn is_exempt(server: &Uri, no_proxy: &str) -> bool {
-    let default_port = if server.scheme_str() == Some("http") {
-        80
-    } else {
-        443
-    };
+fn is_exempt(server: &Uri, default_port: u16, no_proxy: &str) -> bool {
     let port = format!(":{}", server.port_u16().unwrap_or(default_port));
     no_proxy.split(',').map(str::trim).any(|entry| {
         let host = entry.strip_suffix(&port).unwrap_or(entry);

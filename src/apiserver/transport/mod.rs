@@ -1,5 +1,10 @@
 //! The HTTP stack beneath every request to the API server.
 //!
+//! ```text
+//! request ─▶ credentials: a token, certificates ─▶ Pool ─▶ dial: TCP, fence, proxy, TLS
+//!               └─ files, or an exec plugin
+//! ```
+//!
 //! kube's own client buffers and retries out of our sight, which could outlast the Lease. This one
 //! does neither.
 
@@ -46,9 +51,10 @@ use crate::fence::Fence;
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Epoch(pub u64);
 
+pub(crate) type Body = UnsyncBoxBody<Bytes, BoxError>;
+
 /// Takes requests that carry only a path and a query. Clones share one pool of connections.
-pub(crate) type Transport =
-    BoxCloneSyncService<Request<Bytes>, Response<UnsyncBoxBody<Bytes, BoxError>>, BoxError>;
+pub(crate) type Transport = BoxCloneSyncService<Request<Bytes>, Response<Body>, BoxError>;
 
 const AGENT: &str = concat!("csi-attacher/", env!("CARGO_PKG_VERSION"));
 /// hyper would let each connection's buffer grow to 400 KiB. A reply's headers must fit.
@@ -97,18 +103,13 @@ async fn send(
     mut request: Request<Bytes>,
     credentials: Credentials,
     pool: Arc<Mutex<Pool>>,
-) -> Result<Response<UnsyncBoxBody<Bytes, BoxError>>, BoxError> {
+) -> Result<Response<Body>, BoxError> {
     let current = credentials.current().await?;
     let headers = request.headers_mut();
-    headers
-        .entry(USER_AGENT)
-        .or_insert(HeaderValue::from_static(AGENT));
-    headers.extend(
-        current
-            .authorization
-            .clone()
-            .map(|value| (AUTHORIZATION, value)),
-    );
+    headers.insert(USER_AGENT, HeaderValue::from_static(AGENT));
+    if let Some(value) = &current.authorization {
+        headers.insert(AUTHORIZATION, value.clone());
+    }
     let epoch = request.extensions().get().map_or(0, |Epoch(epoch)| *epoch);
     let reply = (pool.lock().unwrap_or_else(PoisonError::into_inner))
         .client(epoch, &current.tls)

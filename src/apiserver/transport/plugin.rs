@@ -66,12 +66,9 @@ fn output(program: &str, exec: &ExecConfig, audience: Audience) -> Result<Vec<u8
     let spec = json!({"interactive": interactive, "cluster": exec.cluster});
     let info = json!({"apiVersion": exec.api_version, "kind": "ExecCredential", "spec": spec});
     let variables = exec.env.iter().flatten();
-    let ours_if = |shared| {
-        if shared {
-            Stdio::inherit()
-        } else {
-            Stdio::null()
-        }
+    let ours_if = |shared: bool| match shared {
+        true => Stdio::inherit(),
+        false => Stdio::null(),
     };
     let output = Command::new(program)
         .args(exec.args.iter().flatten())
@@ -102,12 +99,8 @@ fn parse(output: &[u8]) -> Result<Status> {
     let ExecCredential { mut status } = credential
         .or_else(|| serde_saphyr::from_slice(output).ok())
         .context("did not print an ExecCredential in JSON or YAML")?;
-    let Status {
-        token,
-        client_certificate_data: certificate,
-        client_key_data: key,
-        ..
-    } = &mut status;
+    let certificate = &mut status.client_certificate_data;
+    let (token, key) = (&mut status.token, &mut status.client_key_data);
     for field in [&mut *token, certificate, key] {
         field.take_if(|text| text.is_empty());
     }

@@ -4,7 +4,7 @@ use std::{env, ffi::OsString, path::PathBuf};
 
 use anyhow::{Context, Result, ensure};
 
-use super::text::Kubectl;
+use super::output::Kubectl;
 use crate::apiserver::{
     kubeconfig::{self, names},
     transport,
@@ -21,62 +21,37 @@ pub(super) struct ClusterArgs {
     context: Option<String>,
 }
 
-pub(super) struct Credentials {
-    pub config: kube::Config,
-    /// They are those of the pod that we run in.
-    pub in_pod: bool,
-}
-
 impl ClusterArgs {
     pub fn kubectl(&self) -> Kubectl {
-        let file = self
-            .kubeconfig
-            .iter()
-            .flat_map(|path| ["--kubeconfig".into(), path.display().to_string()]);
-        let context = self
-            .context
-            .iter()
-            .flat_map(|name| ["--context".into(), name.clone()]);
-        let files = file_list().filter(|_| self.kubeconfig.is_none());
-        Kubectl {
-            files: files.and_then(|list| list.into_string().ok()),
-            flags: file.chain(context).collect(),
-        }
+        let file = self.kubeconfig.as_ref().map(|path| path.to_string_lossy());
+        let files = file_list().filter(|_| file.is_none());
+        let flags = [
+            ("--kubeconfig", file.as_deref()),
+            ("--context", self.context.as_deref()),
+        ];
+        Kubectl::new(files.as_ref().and_then(|list| list.to_str()), flags)
     }
 
-    pub async fn load(&self) -> Result<Credentials> {
-        let files = match &self.kubeconfig {
-            Some(file) => vec![file.clone()],
-            None => {
-                let (found, missing): (Vec<_>, Vec<_>) =
-                    default_files().into_iter().partition(|file| file.exists());
-                if found.is_empty() {
-                    return self.in_pod(&missing);
-                }
-                found
-            }
+    /// Also tells whether the credentials are those of the pod that we run in.
+    pub fn load(&self) -> Result<(kube::Config, bool)> {
+        let (files, missing): (Vec<_>, Vec<_>) = match &self.kubeconfig {
+            Some(file) => (vec![file.clone()], Vec::new()),
+            None => default_files().into_iter().partition(|file| file.exists()),
         };
+        if files.is_empty() {
+            ensure!(
+                self.context.is_none() && kubeconfig::is_in_pod(),
+                "no kubeconfig at {}: pass --kubeconfig or set KUBECONFIG",
+                names(&missing),
+            );
+            let config = kubeconfig::of_this_pod()
+                .context("no kubeconfig, and the pod's account is unusable")?;
+            return Ok((config, true));
+        }
         let mut config = kubeconfig::load(&files, self.context.clone())?;
         transport::log_in(&mut config.auth_info)
             .with_context(|| format!("kubeconfig {}", names(&files)))?;
-        Ok(Credentials {
-            config,
-            in_pod: false,
-        })
-    }
-
-    fn in_pod(&self, missing: &[PathBuf]) -> Result<Credentials> {
-        ensure!(
-            self.context.is_none() && kubeconfig::is_in_pod(),
-            "no kubeconfig at {}: pass --kubeconfig or set KUBECONFIG",
-            names(missing),
-        );
-        let config = kubeconfig::of_this_pod()
-            .context("no kubeconfig, and the pod's account is unusable")?;
-        Ok(Credentials {
-            config,
-            in_pod: true,
-        })
+        Ok((config, false))
     }
 }
 

@@ -4,29 +4,22 @@ use jiff::Timestamp;
 use serde::Deserialize;
 use serde_json::Value;
 
-use crate::model::names;
+use crate::model::{names, wire};
 
 #[derive(Deserialize)]
 pub(super) struct Lease {
     pub metadata: LeaseMeta,
     #[serde(default)]
-    pub spec: LeaseSpec,
+    pub spec: wire::LeaseSpec,
 }
 
+/// The sidecar's own `Meta` passes over `managedFields`, which are most of an object.
 #[derive(Default, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
 pub(super) struct LeaseMeta {
     pub name: String,
     pub namespace: String,
     managed_fields: Vec<Value>,
-}
-
-#[derive(Default, Deserialize)]
-#[serde(default, rename_all = "camelCase")]
-pub(super) struct LeaseSpec {
-    pub holder_identity: Option<String>,
-    pub lease_duration_seconds: i32,
-    renew_time: Option<String>,
 }
 
 impl Lease {
@@ -43,8 +36,8 @@ impl Lease {
         let writers = self.metadata.managed_fields.iter();
         writers
             .filter(|writer| writer["fieldsV1"]["f:spec"]["f:renewTime"].is_object())
-            .filter_map(|writer| writer["time"].as_str()?.parse().ok())
+            .filter_map(|writer| wire::time(writer["time"].as_str()))
             .max()
-            .or_else(|| self.spec.renew_time.as_ref()?.parse().ok())
+            .or_else(|| wire::time(self.spec.renew_time.as_deref()))
     }
 }

@@ -1,15 +1,22 @@
-//! The fields of each object that `status` and `check` read.
+//! The objects that `status` and `check` read. Attachments and PVs are the sidecar's own, with what
+//! its cache does not keep beside them. The other kinds are read only here.
 
 use std::collections::{BTreeSet, HashMap};
+use std::ops::Deref;
 
 use jiff::Timestamp;
+use k8s_openapi::api::core::v1::{AttachedVolume, PersistentVolumeClaimVolumeSource, Taint};
+use k8s_openapi::api::storage::v1::CSIDriverSpec;
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
 
 use super::lease::Lease;
-use crate::model::record::{self, Record, RecordError};
-use crate::model::volume::{CsiVolume, PvMeta, VolumeSpec};
-use crate::model::{names, wire};
+use crate::apiserver::paths::{COORDINATION, CORE};
+use crate::model::volume::{CsiVolume, ObjectRef, Sharing};
+use crate::model::wire::{self, CsiNode, Meta};
+use crate::model::{self, Source, names};
+
+const STORAGE: &str = "/apis/storage.k8s.io/v1";
 
 pub(super) trait Object: DeserializeOwned {
     const API: &str;
@@ -19,7 +26,7 @@ pub(super) trait Object: DeserializeOwned {
 }
 
 macro_rules! objects {
-    ($($kind:ty: $api:literal, $resource:literal, $($name:ident).+;)*) => {$(
+    ($($kind:ty: $api:ident, $resource:literal, $($name:ident).+;)*) => {$(
         impl Object for $kind {
             const API: &str = $api;
             const RESOURCE: &str = $resource;
@@ -32,211 +39,98 @@ macro_rules! objects {
 }
 
 objects! {
-    Attachment: "/apis/storage.k8s.io/v1", "volumeattachments", metadata.name;
-    CsiDriver: "/apis/storage.k8s.io/v1", "csidrivers", metadata.name;
-    CsiNode: "/apis/storage.k8s.io/v1", "csinodes", metadata.name;
-    Lease: "/apis/coordination.k8s.io/v1", "leases", metadata.name;
-    Node: "/api/v1", "nodes", metadata.name;
-    Pod: "/api/v1", "pods", metadata.name;
-    Pv: "/api/v1", "persistentvolumes", name;
-    Pvc: "/api/v1", "persistentvolumeclaims", metadata.name;
-    Secret: "/api/v1", "secrets", metadata.name;
-    ServiceAccount: "/api/v1", "serviceaccounts", metadata.name;
-}
-
-#[derive(Default, Deserialize)]
-#[serde(default, rename_all = "camelCase")]
-pub(super) struct Meta {
-    pub name: String,
-    pub namespace: String,
-    pub uid: String,
-    pub creation_timestamp: Timestamp,
-    pub deletion_timestamp: Option<Timestamp>,
-    pub finalizers: Vec<String>,
-    annotations: Annotations,
-}
-
-#[derive(Default, Deserialize)]
-struct Annotations {
-    #[serde(rename = "csi-attacher/record")]
-    record: Option<String>,
-    #[serde(rename = "csi.alpha.kubernetes.io/node-id")]
-    node_id: Option<String>,
-    #[serde(rename = "volumes.kubernetes.io/controller-managed-attach-detach")]
-    controller_managed: Option<String>,
+    Attachment: STORAGE, "volumeattachments", metadata.name;
+    CsiDriver: STORAGE, "csidrivers", metadata.name;
+    CsiNode: STORAGE, "csinodes", metadata.name;
+    Lease: COORDINATION, "leases", metadata.name;
+    Node: CORE, "nodes", metadata.name;
+    Pod: CORE, "pods", metadata.name;
+    Pv: CORE, "persistentvolumes", name;
+    Pvc: CORE, "persistentvolumeclaims", metadata.name;
+    Secret: CORE, "secrets", metadata.name;
+    ServiceAccount: CORE, "serviceaccounts", metadata.name;
 }
 
 #[derive(Deserialize)]
+#[serde(from = "wire::VolumeAttachment")]
 pub(super) struct Attachment {
+    model: model::Attachment,
     pub metadata: Meta,
-    pub spec: AttachmentSpec,
-    #[serde(default)]
-    pub status: AttachmentStatus,
+    pub driver: String,
+    pub status: wire::AttachmentStatus,
 }
 
-#[derive(Deserialize)]
-#[serde(rename_all = "camelCase")]
-pub(super) struct AttachmentSpec {
-    pub attacher: String,
-    pub node_name: String,
-    source: Source,
-}
-
-#[derive(Deserialize)]
-#[serde(rename_all = "camelCase")]
-struct Source {
-    persistent_volume_name: Option<String>,
-    inline_volume_spec: Option<Box<Inline>>,
-}
-
-#[derive(Deserialize)]
-#[serde(from = "VolumeSpec")]
-struct Inline(Option<CsiVolume>);
-
-impl From<VolumeSpec> for Inline {
-    fn from(spec: VolumeSpec) -> Self {
-        Self(CsiVolume::from_inline(spec).ok())
+impl From<wire::VolumeAttachment> for Attachment {
+    fn from(object: wire::VolumeAttachment) -> Self {
+        let (meta, spec, status) = (object.metadata, object.spec, object.status);
+        let (driver, finalizer) = (spec.attacher.clone(), names::finalizer(&spec.attacher));
+        let (name, id) = (|text: &str| text.into(), |text: &str| text.into());
+        Self {
+            model: model::Attachment::new(&meta, spec, &status, &finalizer, name, id),
+            metadata: meta,
+            driver,
+            status,
+        }
     }
 }
 
-#[derive(Default, Deserialize)]
-#[serde(default, rename_all = "camelCase")]
-pub(super) struct AttachmentStatus {
-    pub attached: bool,
-    pub attach_error: Option<VolumeError>,
-    pub detach_error: Option<VolumeError>,
-}
+impl Deref for Attachment {
+    type Target = model::Attachment;
 
-#[derive(Default, Deserialize)]
-#[serde(default)]
-pub(super) struct VolumeError {
-    pub time: Option<Timestamp>,
-    pub message: String,
+    fn deref(&self) -> &Self::Target {
+        &self.model
+    }
 }
 
 impl Attachment {
-    pub fn pv_name(&self) -> Option<&str> {
-        self.spec.source.persistent_volume_name.as_deref()
-    }
-
-    pub fn is_deleting(&self) -> bool {
-        self.metadata.deletion_timestamp.is_some()
-    }
-
     /// Attached, and meant to stay so.
     pub fn is_settled(&self) -> bool {
-        self.status.attached && !self.is_deleting() && self.status.attach_error.is_none()
+        self.attached && !self.terminating && !self.has_attach_error
     }
 
     /// Attached for Kubernetes, though the driver lost the disk and does not attach it again.
     pub fn is_lost(&self) -> bool {
-        self.status.attached && !self.is_deleting() && self.status.attach_error.is_some()
-    }
-
-    pub fn has_our_finalizer(&self) -> bool {
-        self.metadata
-            .finalizers
-            .contains(&names::finalizer(&self.spec.attacher))
-    }
-
-    pub fn volume<'a>(&'a self, pv: Option<&'a Pv>) -> Option<&'a CsiVolume> {
-        match &self.spec.source.inline_volume_spec {
-            Some(inline) => inline.0.as_ref(),
-            None => pv?.volume.as_ref(),
-        }
+        self.attached && !self.terminating && self.has_attach_error
     }
 
     /// The record's first, since the PV may have been made anew for another disk.
-    pub fn handle(&self, pv: Option<&Pv>) -> Option<String> {
-        match self.record() {
-            Some(record) => Some(record.handle.to_string()),
-            None => Some(self.volume(pv)?.handle.to_string()),
+    pub fn handle<'a>(&'a self, pv: Option<&'a Pv>) -> Option<&'a str> {
+        match (self.valid_record(), &self.source) {
+            (Some(record), _) => Some(&record.handle),
+            (None, Source::Inline(volume)) => Some(&volume.handle),
+            (None, _) => Some(&pv?.volume()?.handle),
         }
-    }
-
-    /// Every ID under which the disk may be attached.
-    pub fn node_ids(&self, current: Option<&str>) -> Vec<String> {
-        let recorded = self
-            .record()
-            .into_iter()
-            .flat_map(|record| record.node_ids)
-            .map(|id| id.to_string());
-        let annotations = self.annotations();
-        let (latest, _) = annotations.own(&self.metadata.uid, self.has_our_finalizer());
-        let others = latest.into_iter().chain(current).map(str::to_owned);
-        recorded
-            .chain(others)
-            .collect::<BTreeSet<_>>()
-            .into_iter()
-            .collect()
-    }
-
-    fn annotations(&self) -> record::Annotations {
-        let Annotations {
-            node_id, record, ..
-        } = &self.metadata.annotations;
-        record::Annotations {
-            node_id: node_id.clone(),
-            record: record.clone(),
-        }
-    }
-
-    fn own_record(&self) -> Result<Option<Record>, RecordError> {
-        self.annotations()
-            .own(&self.metadata.uid, self.has_our_finalizer())
-            .1
-    }
-
-    fn record(&self) -> Option<Record> {
-        self.own_record().ok()?
-    }
-
-    pub fn record_error(&self) -> Option<RecordError> {
-        self.own_record().err()
     }
 }
 
 #[derive(Deserialize)]
 #[serde(from = "wire::PersistentVolume")]
 pub(super) struct Pv {
+    pub model: model::Pv,
     pub name: String,
-    pub deleting: bool,
     /// `None` for a source that no CSI driver serves, such as NFS.
     pub driver: Option<String>,
-    pub claim: Option<Claim>,
-    pub volume: Option<CsiVolume>,
-}
-
-pub(super) struct Claim {
-    pub namespace: String,
-    pub name: String,
+    /// The model keeps it only once it is bound.
+    pub claim: Option<ObjectRef>,
 }
 
 impl From<wire::PersistentVolume> for Pv {
     fn from(wire::PersistentVolume { metadata, spec }: wire::PersistentVolume) -> Self {
-        let meta = PvMeta {
-            name: &metadata.name,
-            labels: &metadata.labels,
-            annotations: &metadata.annotations,
-        };
+        let (driver, claim) = (spec.driver().map(str::to_owned), spec.claim_ref.clone());
+        let own = driver.as_deref().unwrap_or_default();
+        let (finalizer, mut sharing) = (names::finalizer(own), Sharing::default());
         Self {
-            deleting: metadata.deletion_timestamp.is_some(),
-            driver: spec.driver().map(str::to_owned),
-            claim: spec.claim_ref.as_ref().map(|claim| Claim {
-                namespace: claim.namespace.clone(),
-                name: claim.name.clone(),
-            }),
-            volume: CsiVolume::from_pv(meta, spec).ok(),
+            model: model::Pv::new(&metadata, spec, own, &finalizer, &mut sharing),
             name: metadata.name,
+            driver,
+            claim,
         }
     }
 }
 
 impl Pv {
-    pub fn is_single_node(&self) -> bool {
-        self.volume
-            .as_ref()
-            .is_some_and(|volume| volume.access.is_ok_and(|access| !access.is_multi_node()))
+    pub fn volume(&self) -> Option<&CsiVolume> {
+        self.model.volume.as_deref().ok()
     }
 }
 
@@ -271,14 +165,8 @@ pub(super) struct PodSpec {
 #[serde(rename_all = "camelCase")]
 struct PodVolume {
     name: String,
-    persistent_volume_claim: Option<ClaimSource>,
+    persistent_volume_claim: Option<PersistentVolumeClaimVolumeSource>,
     ephemeral: Option<serde::de::IgnoredAny>,
-}
-
-#[derive(Deserialize)]
-#[serde(rename_all = "camelCase")]
-struct ClaimSource {
-    claim_name: String,
 }
 
 #[derive(Default, Deserialize)]
@@ -323,7 +211,7 @@ impl Pod {
         let scheduled = holding(&self.status.conditions, "PodScheduled");
         scheduled
             .and_then(|condition| condition.last_transition_time)
-            .unwrap_or(self.metadata.creation_timestamp)
+            .unwrap_or(self.metadata.created())
     }
 }
 
@@ -342,22 +230,12 @@ struct NodeSpec {
     taints: Vec<Taint>,
 }
 
-#[derive(Deserialize)]
-struct Taint {
-    key: String,
-}
-
 #[derive(Default, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
 struct NodeStatus {
     conditions: Vec<Condition>,
     volumes_in_use: Vec<String>,
     volumes_attached: Vec<AttachedVolume>,
-}
-
-#[derive(Deserialize)]
-struct AttachedVolume {
-    name: String,
 }
 
 impl Node {
@@ -370,21 +248,17 @@ impl Node {
     }
 
     pub fn is_controller_managed(&self) -> bool {
-        self.metadata.annotations.controller_managed.is_some()
+        const KEY: &str = "volumes.kubernetes.io/controller-managed-attach-detach";
+        self.metadata.annotations.contains_key(KEY)
     }
 
     pub fn reports_attached(&self, driver: &str, handle: &str) -> bool {
         let name = unique_name(driver, handle);
-        self.status
-            .volumes_attached
-            .iter()
-            .any(|volume| volume.name == name)
+        (self.status.volumes_attached.iter()).any(|volume| volume.name == name)
     }
 
     pub fn reports_in_use(&self, driver: &str, handle: &str) -> bool {
-        self.status
-            .volumes_in_use
-            .contains(&unique_name(driver, handle))
+        (self.status.volumes_in_use).contains(&unique_name(driver, handle))
     }
 }
 
@@ -392,18 +266,10 @@ fn unique_name(driver: &str, handle: &str) -> String {
     format!("kubernetes.io/csi/{driver}^{handle}")
 }
 
-pub(super) use wire::CsiNode;
-
 #[derive(Deserialize)]
 pub(super) struct CsiDriver {
     metadata: Meta,
-    spec: CsiDriverSpec,
-}
-
-#[derive(Deserialize)]
-#[serde(rename_all = "camelCase")]
-struct CsiDriverSpec {
-    attach_required: Option<bool>,
+    spec: CSIDriverSpec,
 }
 
 /// The drivers that need an attacher, some of them more than once.
@@ -414,7 +280,7 @@ pub(super) fn attaching_drivers<'a>(
     let declared = declared.into_iter().flatten();
     declared
         .filter_map(|(name, driver)| driver.needs_attach().then_some(name))
-        .chain(attachments.iter().map(|va| &va.spec.attacher))
+        .chain(attachments.iter().map(|va| &va.driver))
         .map(String::as_str)
 }
 

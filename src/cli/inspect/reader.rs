@@ -7,24 +7,23 @@ use std::time::Duration;
 use anyhow::{Context, Result, anyhow, ensure};
 use bytes::Bytes;
 use http::{HeaderValue, StatusCode, header};
-use jiff::Timestamp;
+use jiff::{Timestamp, fmt::rfc2822::DateTimeParser};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 use tower::ServiceExt;
 
 use super::lease::Lease;
 use super::objects::Object;
+use crate::apiserver::client::{Api, HttpRequest, Page};
+use crate::apiserver::paths;
 use crate::apiserver::transport::{self, Transport};
-use crate::model::names::{LEASE_PREFIX, escape};
-use crate::{
-    apiserver::client::{Api, HttpRequest, Page},
-    model::{ApiError, ErrorKind},
-};
+use crate::model::{ApiError, ErrorKind, names::LEASE_PREFIX};
 
 const PAGE_SIZE: usize = 250;
 const FIRST_CONTACT: Duration = Duration::from_secs(15);
 const THROTTLED_TRIES: usize = 4;
-const METADATA_ONLY: &str = "application/json;as=PartialObjectMetadata;g=meta.k8s.io;v=v1";
+const METADATA_ONLY: HeaderValue =
+    HeaderValue::from_static("application/json;as=PartialObjectMetadata;g=meta.k8s.io;v=v1");
 
 pub(super) struct Reader {
     config: kube::Config,
@@ -45,22 +44,18 @@ pub(super) struct Gap {
 
 impl fmt::Display for Gap {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Self {
-            verb,
-            resource,
-            error,
-            ..
-        } = self;
-        let within = self
-            .namespace
-            .as_ref()
-            .map(|name| format!(" in namespace {name}"))
-            .unwrap_or_default();
+        let (verb, resource, error) = (self.verb, self.resource, &self.error);
+        let within = in_namespace(self.namespace.as_deref());
         match self.forbidden {
             true => write!(f, "you are not allowed to {verb} {resource}{within}"),
             false => write!(f, "could not {verb} {resource}{within}: {error}"),
         }
     }
+}
+
+/// The end of a sentence about some objects.
+pub(super) fn in_namespace(namespace: Option<&str>) -> String {
+    namespace.map_or(String::new(), |name| format!(" in namespace {name}"))
 }
 
 #[derive(Debug, thiserror::Error)]
@@ -77,21 +72,17 @@ impl Reader {
     pub fn connect(config: &kube::Config) -> Result<Self> {
         let transport = transport::connect(config, None)?;
         // Only whether a Secret exists matters, so its data is not fetched.
-        let guarded = transport
-            .clone()
-            .map_request(|mut request: http::Request<Bytes>| {
-                let path: Vec<&str> = request.uri().path().split('/').collect();
-                if matches!(path[..], [.., "namespaces", _, "secrets", _]) {
-                    request
-                        .headers_mut()
-                        .insert(header::ACCEPT, HeaderValue::from_static(METADATA_ONLY));
-                }
-                request
-            });
+        let without_data = |mut request: http::Request<Bytes>| {
+            let path: Vec<&str> = request.uri().path().split('/').collect();
+            if matches!(path[..], [.., "namespaces", _, "secrets", _]) {
+                request.headers_mut().insert(header::ACCEPT, METADATA_ONLY);
+            }
+            request
+        };
         Ok(Self {
             config: config.clone(),
+            api: Api::new(Transport::new(transport.clone().map_request(without_data))),
             transport,
-            api: Api::new(Transport::new(guarded)),
             gaps: Vec::new(),
         })
     }
@@ -107,57 +98,40 @@ impl Reader {
     /// Makes first contact, and returns the server's time: a laptop's clock may be minutes off.
     pub async fn now(&self) -> Result<Timestamp> {
         let server = &self.config.cluster_url;
-        let request = self
-            .transport
-            .clone()
-            .oneshot(http::Request::get("/version").body(Bytes::new())?);
+        let request = http::Request::get("/version").body(Bytes::new())?;
+        let request = self.transport.clone().oneshot(request);
         let reply = match tokio::time::timeout(FIRST_CONTACT, request).await {
             Ok(reply) => reply.map_err(anyhow::Error::from_boxed),
             Err(_) => Err(anyhow!("no answer within {FIRST_CONTACT:?}")),
         };
         let reply = reply.with_context(|| format!("cannot reach the API server at {server}"))?;
         let status = reply.status();
-        ensure!(
-            status != StatusCode::UNAUTHORIZED,
-            Unauthorized(server.clone())
-        );
+        if status == StatusCode::UNAUTHORIZED {
+            return Err(Unauthorized(server.clone()).into());
+        }
         ensure!(
             status != StatusCode::BAD_REQUEST && !status.is_server_error(),
             "the API server at {server} answers {status}"
         );
-        let date = reply
-            .headers()
-            .get(header::DATE)
-            .and_then(|date| date.to_str().ok());
-        let date = date.and_then(|date| {
-            jiff::fmt::rfc2822::DateTimeParser::new()
-                .parse_timestamp(date)
-                .ok()
-        });
+        let parse = |date: &HeaderValue| DateTimeParser::new().parse_timestamp(date).ok();
+        let date = reply.headers().get(header::DATE).and_then(parse);
         Ok(date.unwrap_or_else(Timestamp::now))
     }
 
     pub async fn send<T: DeserializeOwned>(&self, request: &HttpRequest) -> Result<T, ApiError> {
-        let mut tries = 1;
-        loop {
+        for _ in 1..THROTTLED_TRIES {
             let reply = self.api.send(request).await;
             match reply.as_ref().err().and_then(|error| error.retry_after) {
-                Some(pause) if tries < THROTTLED_TRIES => tokio::time::sleep(pause).await,
-                _ => return reply,
+                Some(pause) => tokio::time::sleep(pause).await,
+                None => return reply,
             }
-            tries += 1;
         }
+        self.api.send(request).await
     }
 
     pub async fn get<T: Object>(&mut self, namespace: Option<&str>, name: &str) -> Lookup<T> {
-        match self
-            .send(&HttpRequest::get(format!(
-                "{}/{}",
-                collection::<T>(namespace),
-                escape(name)
-            )))
-            .await
-        {
+        let path = paths::object(&paths::collection(T::API, namespace, T::RESOURCE), name);
+        match self.send(&HttpRequest::get(path)).await {
             Ok(object) => Lookup::Found(object),
             Err(error) if error.kind == ErrorKind::NotFound => Lookup::Missing,
             Err(error) => {
@@ -174,17 +148,12 @@ impl Reader {
         selector: &str,
         wanted: impl Fn(&T) -> bool,
     ) -> Option<Vec<T>> {
-        let path = format!(
-            "{}?fieldSelector={}",
-            collection::<T>(namespace),
-            escape(selector)
-        );
+        let path = paths::collection(T::API, namespace, T::RESOURCE);
+        let path = paths::with_query(&path, "fieldSelector", selector);
         let (mut objects, mut token) = (Vec::new(), String::new());
         loop {
-            let page = self
-                .send::<Page<T>>(&HttpRequest::page(&path, PAGE_SIZE, &token))
-                .await;
-            let page = page
+            let request = HttpRequest::page(&path, PAGE_SIZE, &token);
+            let page: Page<T> = (self.send(&request).await)
                 .map_err(|error| self.note(T::RESOURCE, namespace, error))
                 .ok()?;
             objects.extend(page.items.into_iter().flatten().filter(&wanted));
@@ -196,23 +165,15 @@ impl Reader {
     }
 
     pub async fn by_name<T: Object>(&mut self) -> Option<HashMap<String, T>> {
-        let objects = self.list(None, "", |_| true).await?;
-        Some(
-            objects
-                .into_iter()
-                .map(|object: T| (object.name().to_owned(), object))
-                .collect(),
-        )
+        let objects = self.list(None, "", |_| true).await?.into_iter();
+        Some(objects.map(|it: T| (it.name().to_owned(), it)).collect())
     }
 
     pub async fn attacher_leases(&mut self) -> Option<Vec<Lease>> {
         // That namespace has a Lease for every node.
-        self.list(
-            None,
-            "metadata.namespace!=kube-node-lease",
-            |lease: &Lease| lease.name().starts_with(LEASE_PREFIX),
-        )
-        .await
+        let selector = "metadata.namespace!=kube-node-lease";
+        let wanted = |lease: &Lease| lease.name().starts_with(LEASE_PREFIX);
+        self.list(None, selector, wanted).await
     }
 
     pub fn take_gaps(&mut self) -> Vec<Gap> {
@@ -220,32 +181,16 @@ impl Reader {
     }
 
     fn note(&mut self, resource: &'static str, namespace: Option<&str>, error: ApiError) {
-        let forbidden = error.kind == ErrorKind::Forbidden;
         let gap = Gap {
             verb: error.verb,
             resource,
             namespace: namespace.map(str::to_owned),
-            forbidden,
+            forbidden: error.kind == ErrorKind::Forbidden,
             error: error.detail,
         };
-        if self
-            .gaps
-            .iter()
-            .all(|known| known.to_string() != gap.to_string())
-        {
+        let text = gap.to_string();
+        if self.gaps.iter().all(|known| known.to_string() != text) {
             self.gaps.push(gap);
         }
-    }
-}
-
-fn collection<T: Object>(namespace: Option<&str>) -> String {
-    match namespace {
-        Some(namespace) => format!(
-            "{}/namespaces/{}/{}",
-            T::API,
-            escape(namespace),
-            T::RESOURCE
-        ),
-        None => format!("{}/{}", T::API, T::RESOURCE),
     }
 }

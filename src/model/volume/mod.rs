@@ -1,4 +1,9 @@
-//! A PersistentVolume or an inline spec into a [`CsiVolume`]. No I/O.
+//! Turns the spec of a PersistentVolume, or an inline spec, into what the driver is sent.
+//!
+//! ```text
+//! VolumeSpec ── a CSI source ──────────────────────────┬─▶ CsiVolume
+//!           └── an in-tree source ─▶ in_tree::translate ┘
+//! ```
 
 mod gce;
 mod in_tree;
@@ -7,7 +12,7 @@ mod spec;
 #[cfg(test)]
 mod tests;
 
-use std::{borrow::Cow, collections::BTreeMap, sync::Arc};
+use std::{borrow::Cow, sync::Arc};
 
 use serde::{Deserialize, Serialize};
 pub(crate) use sharing::Sharing;
@@ -15,9 +20,9 @@ pub(crate) use sharing::Sharing;
 use self::spec::{CsiSource, Mode};
 pub(crate) use self::{
     in_tree::has_in_tree_plugin,
-    spec::{VolumeSpec, or_default},
+    spec::{ObjectRef, VolumeSpec},
 };
-use super::VolumeHandle;
+use super::{VolumeHandle, meta::Meta};
 
 /// What the driver needs to know of one disk.
 #[derive(Clone, PartialEq)]
@@ -87,17 +92,9 @@ pub(crate) enum VolumeError {
     GceNodeId(String),
 }
 
-/// The metadata of a PersistentVolume that in-tree translation reads.
-#[derive(Clone, Copy)]
-pub(crate) struct PvMeta<'a> {
-    pub name: &'a str,
-    pub labels: &'a BTreeMap<String, String>,
-    pub annotations: &'a BTreeMap<String, String>,
-}
-
 impl CsiVolume {
     /// Reads a PersistentVolume, translating an in-tree source.
-    pub(crate) fn from_pv(meta: PvMeta<'_>, mut spec: VolumeSpec) -> Result<Self, VolumeError> {
+    pub(crate) fn from_pv(meta: &Meta, mut spec: VolumeSpec) -> Result<Self, VolumeError> {
         if let Some(source) = spec.csi.take() {
             return Self::new(source, spec, false);
         }

@@ -5,9 +5,9 @@
 
 use std::collections::BTreeMap;
 
-use serde::{Deserialize, Deserializer};
+use serde::Deserialize;
 
-use super::in_tree;
+use crate::model::meta::or_default;
 
 /// A PersistentVolume's `spec`, or a VolumeAttachment's `inlineVolumeSpec`.
 #[derive(Default, Deserialize)]
@@ -20,29 +20,14 @@ pub(crate) struct VolumeSpec {
     pub(crate) mount_options: Vec<Option<String>>,
     #[serde(deserialize_with = "or_default")]
     pub(super) volume_mode: String,
-    pub claim_ref: Option<ClaimRef>,
-    pub(super) aws_elastic_block_store: Option<Box<AwsEbs>>,
-    pub(super) gce_persistent_disk: Option<Box<GcePd>>,
-    pub(super) azure_disk: Option<Box<AzureDisk>>,
-    pub(super) azure_file: Option<Box<AzureFile>>,
-    pub(super) cinder: Option<Box<Cinder>>,
-    pub(super) vsphere_volume: Option<Box<Vsphere>>,
-    pub(super) portworx_volume: Option<Box<Portworx>>,
-}
-
-impl VolumeSpec {
-    /// `csi.driver`, or the CSI driver that the in-tree source migrates to.
-    pub(crate) fn driver(&self) -> Option<&str> {
-        match &self.csi {
-            Some(csi) => Some(&csi.driver),
-            None => in_tree::driver(self),
-        }
-    }
-
-    /// Whether the source is an in-tree one that migrates to CSI.
-    pub(crate) fn is_in_tree(&self) -> bool {
-        self.csi.is_none() && in_tree::driver(self).is_some()
-    }
+    pub claim_ref: Option<ObjectRef>,
+    pub(super) aws_elastic_block_store: Option<Box<InTreeSource>>,
+    pub(super) gce_persistent_disk: Option<Box<InTreeSource>>,
+    pub(super) azure_disk: Option<Box<InTreeSource>>,
+    pub(super) azure_file: Option<Box<InTreeSource>>,
+    pub(super) cinder: Option<Box<InTreeSource>>,
+    pub(super) vsphere_volume: Option<Box<InTreeSource>>,
+    pub(super) portworx_volume: Option<Box<InTreeSource>>,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, Deserialize)]
@@ -55,10 +40,10 @@ pub(super) enum Mode {
     Unknown,
 }
 
-/// The claim that a PersistentVolume is bound to.
-#[derive(Default, Deserialize)]
+/// The claim that a PersistentVolume is bound to, or a Secret that it names.
+#[derive(Clone, Default, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
-pub(crate) struct ClaimRef {
+pub(crate) struct ObjectRef {
     #[serde(deserialize_with = "or_default")]
     pub namespace: String,
     #[serde(deserialize_with = "or_default")]
@@ -80,103 +65,31 @@ pub(super) struct CsiSource {
     pub fs_type: String,
     #[serde(deserialize_with = "or_default")]
     pub volume_attributes: BTreeMap<String, Option<String>>,
-    pub controller_publish_secret_ref: Option<SecretName>,
+    pub controller_publish_secret_ref: Option<ObjectRef>,
 }
 
+/// The source of any in-tree plugin. Each has only some of these fields.
 #[derive(Default, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
-pub(super) struct SecretName {
-    #[serde(deserialize_with = "or_default")]
-    pub namespace: String,
-    #[serde(deserialize_with = "or_default")]
-    pub name: String,
-}
-
-#[derive(Default, Deserialize)]
-#[serde(default, rename_all = "camelCase")]
-pub(super) struct AwsEbs {
+pub(super) struct InTreeSource {
+    /// The plugin's name for the disk, or for the share of Azure File.
     #[serde(rename = "volumeID", deserialize_with = "or_default")]
-    pub volume_id: String,
-    #[serde(deserialize_with = "or_default")]
-    pub fs_type: String,
-    #[serde(deserialize_with = "or_default")]
-    pub partition: i64,
-    #[serde(deserialize_with = "or_default")]
-    pub read_only: bool,
-}
-
-#[derive(Default, Deserialize)]
-#[serde(default, rename_all = "camelCase")]
-pub(super) struct GcePd {
-    #[serde(deserialize_with = "or_default")]
-    pub pd_name: String,
-    #[serde(deserialize_with = "or_default")]
-    pub fs_type: String,
-    #[serde(deserialize_with = "or_default")]
-    pub partition: i64,
-    #[serde(deserialize_with = "or_default")]
-    pub read_only: bool,
-}
-
-#[derive(Default, Deserialize)]
-#[serde(default, rename_all = "camelCase")]
-pub(super) struct AzureDisk {
-    #[serde(rename = "diskURI", deserialize_with = "or_default")]
-    pub disk_uri: String,
-    pub kind: Option<String>,
-    pub caching_mode: Option<String>,
+    #[serde(alias = "pdName", alias = "volumePath")]
+    #[serde(alias = "diskURI", alias = "shareName")]
+    pub id: String,
     pub fs_type: Option<String>,
     #[serde(deserialize_with = "or_default")]
     pub read_only: bool,
-}
-
-#[derive(Default, Deserialize)]
-#[serde(default, rename_all = "camelCase")]
-pub(super) struct AzureFile {
+    /// EBS and GCE.
+    #[serde(deserialize_with = "or_default")]
+    pub partition: i64,
+    /// Azure Disk.
+    pub kind: Option<String>,
+    pub caching_mode: Option<String>,
+    /// Azure File.
     #[serde(deserialize_with = "or_default")]
     pub secret_name: String,
     pub secret_namespace: Option<String>,
-    #[serde(deserialize_with = "or_default")]
-    pub share_name: String,
-    #[serde(deserialize_with = "or_default")]
-    pub read_only: bool,
-}
-
-#[derive(Default, Deserialize)]
-#[serde(default, rename_all = "camelCase")]
-pub(super) struct Cinder {
-    #[serde(rename = "volumeID", deserialize_with = "or_default")]
-    pub volume_id: String,
-    #[serde(deserialize_with = "or_default")]
-    pub fs_type: String,
-    #[serde(deserialize_with = "or_default")]
-    pub read_only: bool,
-}
-
-#[derive(Default, Deserialize)]
-#[serde(default, rename_all = "camelCase")]
-pub(super) struct Vsphere {
-    #[serde(deserialize_with = "or_default")]
-    pub volume_path: String,
-    #[serde(deserialize_with = "or_default")]
-    pub fs_type: String,
-    #[serde(deserialize_with = "or_default")]
-    pub storage_policy_name: String,
-}
-
-#[derive(Default, Deserialize)]
-#[serde(default, rename_all = "camelCase")]
-pub(super) struct Portworx {
-    #[serde(rename = "volumeID", deserialize_with = "or_default")]
-    pub volume_id: String,
-    #[serde(deserialize_with = "or_default")]
-    pub fs_type: String,
-}
-
-pub(crate) fn or_default<'de, D, T>(deserializer: D) -> Result<T, D::Error>
-where
-    D: Deserializer<'de>,
-    T: Deserialize<'de> + Default,
-{
-    Ok(Option::deserialize(deserializer)?.unwrap_or_default())
+    /// vSphere.
+    pub storage_policy_name: Option<String>,
 }

@@ -1,3 +1,5 @@
+use std::collections::BTreeMap;
+
 use proptest::{prelude::*, test_runner::RngSeed};
 use serde_json::{Value, json};
 
@@ -13,13 +15,14 @@ fn parse(spec: &Value) -> VolumeSpec {
 /// `metadata` serves as both labels and annotations.
 fn pv_with(spec: &Value, metadata: &[(&str, &str)]) -> Result<CsiVolume, VolumeError> {
     let pairs = metadata.iter().map(|&(k, v)| (k.into(), v.into()));
-    let map = pairs.collect();
-    let meta = PvMeta {
-        name: "pv",
-        labels: &map,
-        annotations: &map,
+    let map: BTreeMap<_, _> = pairs.collect();
+    let meta = Meta {
+        name: "pv".into(),
+        labels: map.clone(),
+        annotations: map,
+        ..Meta::default()
     };
-    CsiVolume::from_pv(meta, parse(spec))
+    CsiVolume::from_pv(&meta, parse(spec))
 }
 
 fn pv(spec: &Value) -> Result<CsiVolume, VolumeError> {

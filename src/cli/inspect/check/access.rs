@@ -5,18 +5,15 @@ use std::collections::BTreeSet;
 use anyhow::{Result, anyhow};
 use serde_json::{Value, json};
 
-use super::rbac::{ACCOUNT_PREFIX, Account, Need, Subject};
-use super::report::{Check, Level, Outcome};
+use super::rbac::{Account, Need};
+use super::report::{Level, Outcome};
 use super::setup::Setup;
+use crate::apiserver::client::HttpRequest;
 use crate::cli::inspect::lease::Lease;
-use crate::cli::inspect::objects::ServiceAccount;
+use crate::cli::inspect::objects::{Object, ServiceAccount};
+use crate::cli::inspect::output::Step;
 use crate::cli::inspect::reader::{Lookup, Reader};
-use crate::cli::inspect::text::Step;
-use crate::model::names;
-use crate::{
-    apiserver::client::HttpRequest,
-    model::{ApiError, ErrorKind},
-};
+use crate::model::{ApiError, ErrorKind, names};
 
 const REVIEW: &str = "/apis/authorization.k8s.io/v1/subjectaccessreviews";
 const SELF_REVIEW: &str = "/apis/authorization.k8s.io/v1/selfsubjectaccessreviews";
@@ -42,114 +39,69 @@ impl<'a> Reviewer<'a> {
     }
 
     pub async fn check(
-        &mut self,
+        mut self,
         setup: &Setup,
-        drivers: &BTreeSet<String>,
+        drivers: &BTreeSet<&str>,
         lease_namespace: Option<&str>,
     ) -> Vec<Outcome> {
-        let check = Check::Permissions;
-        if let Some(Account { namespace, name }) = &self.account {
-            let found = self
-                .reader
-                .get::<ServiceAccount>(Some(namespace), name)
-                .await;
-            // Not everyone may look, and the reviews tell enough.
-            self.reader.take_gaps();
-            if let Lookup::Missing = found {
-                let list = setup.kubectl.command(&[
-                    "-n",
-                    namespace,
-                    "get",
-                    "pods",
-                    "-o",
-                    "custom-columns=POD:.metadata.name,ACCOUNT:.spec.serviceAccountName",
-                ]);
-                let missing = check.is(
-                    Level::Fail,
-                    format!("ServiceAccount {namespace}/{name} does not exist"),
-                );
-                return vec![missing.fix(Step::run(
-                    "Create it, or find the one that the attacher's pod has:",
-                    list,
-                ))];
-            }
+        if let Some(Account { namespace, name }) = &self.account
+            && let Lookup::Missing = peek::<ServiceAccount>(self.reader, namespace, name).await
+        {
+            let list = "-n {} get pods -o custom-columns=POD:.metadata.name,ACCOUNT:.spec.serviceAccountName";
+            let list = setup.kubectl.command(list, &[namespace]);
+            let fix = "Create it, or find the one that the attacher's pod has:";
+            let message = format!("ServiceAccount {namespace}/{name} does not exist");
+            return vec![Level::Fail.because(message).fix(Step::run(fix, list))];
         }
-        let subject = self.subject().await;
-        let home = subject
-            .account
-            .as_ref()
-            .map_or(self.own_namespace, |account| &account.namespace)
-            .to_owned();
+        let user = self.user().await;
+        let home = Account::of_user(&user).map_or(self.own_namespace.into(), |it| it.namespace);
 
-        let (mut needs, mut outcomes) = (Need::always(), Vec::new());
-        if let (Some(driver), 1) = (drivers.first(), drivers.len()) {
-            needs.extend(match lease_namespace.or(setup.lease_namespace(driver)) {
-                Some(namespace) => Need::lease(driver, namespace, Level::Fail),
-                None if self.sees_lease(driver, &home).await => {
-                    Need::lease(driver, &home, Level::Fail)
-                }
-                None => Need::lease(driver, &home, Level::Warn),
-            });
+        let mut needs = Need::always();
+        let driver = drivers.first().filter(|_| drivers.len() == 1);
+        if let Some(driver) = driver {
+            let known = lease_namespace.or(setup.lease_namespace(driver));
+            // The attacher's own account may get its Lease, but not list those of the cluster.
+            let level = match known {
+                Some(_) => Level::Fail,
+                None => match peek::<Lease>(self.reader, &home, &names::lease(driver)).await {
+                    Lookup::Found(_) => Level::Fail,
+                    Lookup::Missing | Lookup::Unread => Level::Warn,
+                },
+            };
+            needs.extend(Need::lease(driver, known.unwrap_or(&home), level));
             needs.extend(Need::secrets(setup, driver));
-        } else {
-            outcomes.push(check.is(
-                Level::Skip,
-                "those for the Lease and for Secrets depend on the driver: pass --driver",
-            ));
         }
-        let mut denied = Vec::new();
+        let mut outcomes = Vec::new();
         for need in &needs {
             match self.lacks(need).await {
                 Ok((verbs, _)) if verbs.is_empty() => {}
                 Ok((verbs, names)) => {
-                    denied.push(subject.denial(need, &verbs, &names, &setup.kubectl))
+                    outcomes.push(need.denial(&user, &verbs, &names, &setup.kubectl))
                 }
-                Err(error) => return vec![check.is(Level::Unknown, format!("{error:#}"))],
+                Err(error) => return vec![Level::Unknown.because(format!("{error:#}"))],
             }
         }
-        if denied.iter().all(|outcome| outcome.result != Level::Fail) {
-            denied.insert(
-                0,
-                check.is(Level::Ok, format!("{} may attach and detach", subject.user)),
-            );
+        if outcomes.iter().all(|outcome| outcome.result != Level::Fail) {
+            let fine = Level::Ok.because(format!("{user} may attach and detach"));
+            outcomes.insert(0, fine);
         }
-        denied.extend(outcomes);
-        denied
+        if driver.is_none() {
+            let why = "those for the Lease and for Secrets depend on the driver: pass --driver";
+            outcomes.push(Level::Skip.because(why));
+        }
+        outcomes
     }
 
-    /// The attacher's own account may get its Lease, but not list those of the cluster.
-    async fn sees_lease(&mut self, driver: &str, namespace: &str) -> bool {
-        let found = self
-            .reader
-            .get::<Lease>(Some(namespace), &names::lease(driver))
-            .await;
-        self.reader.take_gaps();
-        matches!(found, Lookup::Found(_))
-    }
-
-    async fn subject(&self) -> Subject {
+    /// Whom the reviews are about.
+    async fn user(&self) -> String {
         if let Some(account) = &self.account {
-            return Subject {
-                user: format!("{ACCOUNT_PREFIX}{account}"),
-                account: Some(account.clone()),
-            };
+            return account.user();
         }
         // Servers before 1.28 cannot tell, which leaves a blank in the fix.
-        let reply: Value = self
-            .reader
-            .send(&HttpRequest::create(WHO_AM_I.into(), &json!({})))
-            .await
-            .unwrap_or_default();
-        let user = reply["status"]["userInfo"]["username"]
-            .as_str()
-            .unwrap_or("USER")
-            .to_owned();
-        Subject {
-            account: user
-                .strip_prefix(ACCOUNT_PREFIX)
-                .and_then(|account| account.parse().ok()),
-            user,
-        }
+        let request = HttpRequest::create(WHO_AM_I.into(), &json!({}));
+        let reply: Value = self.reader.send(&request).await.unwrap_or_default();
+        let user = reply["status"]["userInfo"]["username"].as_str();
+        user.unwrap_or("USER").to_owned()
     }
 
     /// The verbs that are denied, and the names for which they are.
@@ -181,7 +133,7 @@ impl<'a> Reviewer<'a> {
         let Some(account) = &self.account else {
             return Ok(review(self.reader, SELF_REVIEW, &own).await?);
         };
-        let user = format!("{ACCOUNT_PREFIX}{account}");
+        let user = account.user();
         let impersonator = match &mut self.impersonator {
             Some(impersonator) => impersonator,
             unset => {
@@ -206,9 +158,14 @@ impl<'a> Reviewer<'a> {
     }
 }
 
+/// Leaves no gap: not everyone may look, and the reviews tell enough.
+async fn peek<T: Object>(reader: &mut Reader, namespace: &str, name: &str) -> Lookup<T> {
+    let found = reader.get(Some(namespace), name).await;
+    reader.take_gaps();
+    found
+}
+
 async fn review(reader: &Reader, path: &str, spec: &Value) -> Result<bool, ApiError> {
-    let reply: Value = reader
-        .send(&HttpRequest::create(path.into(), &json!({"spec": spec})))
-        .await?;
-    Ok(reply["status"]["allowed"] == true)
+    let request = HttpRequest::create(path.into(), &json!({"spec": spec}));
+    Ok(reader.send::<Value>(&request).await?["status"]["allowed"] == true)
 }

@@ -1,4 +1,10 @@
 //! `check`: does an attacher have what it needs?
+//!
+//! ```text
+//! socket: the driver answers ─────────────────────┐
+//! access: the account may do what rbac lists ─────┼─▶ Outcomes ─▶ Report
+//! setup: the CSIDriver, the nodes and the Secrets ┘
+//! ```
 
 mod access;
 mod rbac;
@@ -12,13 +18,12 @@ use anyhow::Result;
 
 use self::access::Reviewer;
 use self::rbac::Account;
-use self::report::{Check, Level, Outcome, Report};
+use self::report::{Check, Level, Report};
 use self::setup::Setup;
 use super::credentials::ClusterArgs;
+use super::output::{self, Format, Verdict, object_name};
 use super::reader::Reader;
-use super::text::{self, Step};
-use super::{Output, Verdict, object_name, print};
-use crate::config::socket_path;
+use crate::{cli::process::print, config::socket_path};
 
 #[derive(clap::Args)]
 pub(super) struct Args {
@@ -36,65 +41,59 @@ pub(super) struct Args {
     leader_election_namespace: Option<String>,
     /// The format
     #[arg(short, long, value_name = "FORMAT", default_value = "text")]
-    output: Output,
+    output: Format,
     #[command(flatten)]
     cluster: ClusterArgs,
 }
 
 pub(super) async fn run(args: Args) -> Result<Verdict> {
-    let credentials = args.cluster.load().await?;
-    let mut reader = Reader::connect(&credentials.config)?;
+    let (config, in_pod) = args.cluster.load()?;
+    let mut reader = Reader::connect(&config)?;
     reader.now().await?;
+    let mut report = Report::new();
 
-    let (outcome, plugin) =
-        socket::check(args.csi_address.as_deref(), args.driver.as_deref()).await;
-    let mut outcomes = vec![outcome];
+    let plugin = socket::identify(args.csi_address.as_deref(), args.driver.as_deref()).await;
+    let (outcome, plugin) = match plugin {
+        Ok(plugin) => (socket::ready(&plugin), Some(plugin)),
+        Err(outcome) => (outcome, None),
+    };
+    report.add(Check::Socket, None, [outcome]);
+
     // The attacher's own account is not meant to read all that a person would.
-    let as_attacher =
-        args.service_account.is_none() && (credentials.in_pod || args.csi_address.is_some());
+    let as_attacher = args.service_account.is_none() && (in_pod || args.csi_address.is_some());
     let setup = Setup::read(&mut reader, args.cluster.kubectl(), as_attacher).await;
-    let drivers: BTreeSet<String> = match args
-        .driver
-        .or(plugin.as_ref().map(|plugin| plugin.name.to_string()))
-    {
+    let at_socket = plugin.as_ref().map(|plugin| &*plugin.name);
+    let drivers: BTreeSet<&str> = match args.driver.as_deref().or(at_socket) {
         Some(driver) => [driver].into(),
         None => setup.drivers(),
     };
 
-    if as_attacher || args.service_account.is_some() {
-        let mut reviewer = Reviewer::new(
-            &mut reader,
-            args.service_account,
-            &credentials.config.default_namespace,
-        );
-        outcomes.extend(
-            reviewer
-                .check(&setup, &drivers, args.leader_election_namespace.as_deref())
-                .await,
-        );
+    let permissions = if as_attacher || args.service_account.is_some() {
+        let reviewer = Reviewer::new(&mut reader, args.service_account, &config.default_namespace);
+        let lease_namespace = args.leader_election_namespace.as_deref();
+        reviewer.check(&setup, &drivers, lease_namespace).await
     } else {
-        outcomes.push(Check::Permissions.is(
-            Level::Skip,
-            "pass the attacher's --service-account NAMESPACE/NAME",
-        ));
-    }
+        vec![Level::Skip.because("pass the attacher's --service-account NAMESPACE/NAME")]
+    };
+    report.add(Check::Permissions, None, permissions);
+
     if drivers.is_empty() {
-        let none = Check::CsiDriver.is(Level::Unknown, "found no driver that attaches volumes");
-        outcomes.push(none.fix(Step::say("Name it with --driver.")));
+        let none = Level::Unknown.because("found no driver that attaches volumes");
+        report.add(Check::CsiDriver, None, [none.fix("Name it with --driver.")]);
     }
-    for driver in &drivers {
-        let publishes = plugin
-            .as_ref()
-            .filter(|plugin| *plugin.name == **driver)
-            .map(|plugin| plugin.capabilities.publish);
-        let found = setup.check(&mut reader, driver, publishes).await;
-        outcomes.extend(found.into_iter().map(|outcome: Outcome| outcome.of(driver)));
+    // A driver at the socket is the only one that is checked.
+    let publishes = plugin.as_ref().is_some_and(|it| it.capabilities.publish);
+    for driver in drivers {
+        let csi_driver = setup.check_csi_driver(driver, publishes);
+        report.add(Check::CsiDriver, Some(driver), [csi_driver]);
+        report.add(Check::Nodes, Some(driver), setup.check_nodes(driver));
+        let secrets = setup.check_secrets(&mut reader, driver).await;
+        report.add(Check::Secrets, Some(driver), secrets);
     }
 
-    let report = Report::new(outcomes);
     print(&match args.output {
-        Output::Text => report.text(),
-        Output::Json => text::json(&report)?,
+        Format::Text => report.text(),
+        Format::Json => output::json(&report)?,
     })?;
     Ok(report.verdict())
 }

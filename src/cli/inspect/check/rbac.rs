@@ -1,18 +1,17 @@
 //! What an attacher must be allowed to do, and the commands that allow it. No I/O.
 
 use std::collections::BTreeMap;
-use std::fmt;
 use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 use std::str::FromStr;
 
-use super::report::{Check, Level, Outcome};
+use super::report::{Level, Outcome};
 use super::setup::Setup;
-use crate::cli::inspect::object_name;
-use crate::cli::inspect::text::{Kubectl, Step};
+use crate::cli::inspect::output::{Kubectl, Step, object_name};
+use crate::cli::inspect::reader::in_namespace;
 use crate::model::names;
 use crate::model::text::some_of;
 
-pub(super) const ACCOUNT_PREFIX: &str = "system:serviceaccount:";
+const ACCOUNT_PREFIX: &str = "system:serviceaccount:";
 
 #[derive(Clone)]
 pub(super) struct Account {
@@ -36,9 +35,14 @@ impl FromStr for Account {
     }
 }
 
-impl fmt::Display for Account {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{}:{}", self.namespace, self.name)
+impl Account {
+    pub fn user(&self) -> String {
+        format!("{ACCOUNT_PREFIX}{}:{}", self.namespace, self.name)
+    }
+
+    /// `None` for a user who is no ServiceAccount.
+    pub fn of_user(user: &str) -> Option<Self> {
+        user.strip_prefix(ACCOUNT_PREFIX)?.parse().ok()
     }
 }
 
@@ -71,15 +75,11 @@ impl<'a> Need<'a> {
     }
 
     pub fn always() -> Vec<Self> {
-        let storage = "storage.k8s.io";
+        let (storage, follow) = ("storage.k8s.io", &["get", "list", "watch", "patch"]);
         vec![
-            Self::new(
-                storage,
-                "volumeattachments",
-                &["get", "list", "watch", "patch"],
-            ),
+            Self::new(storage, "volumeattachments", follow),
             Self::new(storage, "volumeattachments/status", &["patch"]),
-            Self::new("", "persistentvolumes", &["get", "list", "watch", "patch"]),
+            Self::new("", "persistentvolumes", follow),
             Self::new(storage, "csinodes", &["list", "watch"]),
             Self {
                 level: Level::Warn,
@@ -98,11 +98,9 @@ impl<'a> Need<'a> {
             ..Self::new("coordination.k8s.io", "leases", verbs)
         };
         // RBAC cannot limit `create` to a name.
+        let own = vec![names::lease(driver)];
         [
-            need(
-                &["get", "list", "watch", "update"],
-                vec![names::lease(driver)],
-            ),
+            need(&["get", "list", "watch", "update"], own),
             need(&["create"], Vec::new()),
         ]
     }
@@ -110,10 +108,7 @@ impl<'a> Need<'a> {
     pub fn secrets(setup: &'a Setup, driver: &str) -> impl Iterator<Item = Self> {
         let mut by_namespace: BTreeMap<&str, Vec<String>> = BTreeMap::new();
         for (namespace, name) in setup.secrets(driver).into_keys() {
-            by_namespace
-                .entry(namespace)
-                .or_default()
-                .push(name.to_owned());
+            by_namespace.entry(namespace).or_default().push(name.into());
         }
         let need = |(namespace, names)| Self {
             namespace: Some(namespace),
@@ -126,93 +121,44 @@ impl<'a> Need<'a> {
 
     /// As `kubectl create role` spells it.
     fn qualified(&self) -> String {
-        let joined = |mark: &str, part: &str| {
-            if part.is_empty() {
-                String::new()
-            } else {
-                format!("{mark}{part}")
+        let mut name = self.resource.to_owned();
+        for (mark, part) in [(".", self.group), ("/", self.subresource)] {
+            if !part.is_empty() {
+                name.extend([mark, part]);
             }
-        };
-        format!(
-            "{}{}{}",
-            self.resource,
-            joined(".", self.group),
-            joined("/", self.subresource)
-        )
+        }
+        name
     }
-}
 
-/// Whom the reviews are about.
-pub(super) struct Subject {
-    pub user: String,
-    pub account: Option<Account>,
-}
+    /// `user` lacks `verbs`, for `names` or for every object.
+    pub fn denial(&self, user: &str, verbs: &[&str], names: &[&str], kubectl: &Kubectl) -> Outcome {
+        let (resource, within) = (self.qualified(), in_namespace(self.namespace));
+        let objects = format!("{resource} {}", some_of(names));
+        let (actions, objects, purpose) = (verbs.join(", "), objects.trim_end(), self.purpose);
+        let message = format!("{user} may not {actions} {objects}{within}{purpose}");
 
-impl Subject {
-    pub fn denial(
-        &self,
-        need: &Need,
-        verbs: &[&str],
-        names: &[&str],
-        kubectl: &Kubectl,
-    ) -> Outcome {
-        let resource = need.qualified();
-        let objects = if names.is_empty() {
-            String::new()
-        } else {
-            format!(" {}", some_of(names))
-        };
-        let within = need
-            .namespace
-            .map(|name| format!(" in namespace {name}"))
-            .unwrap_or_default();
-        let message = format!(
-            "{} may not {} {resource}{objects}{within}{}",
-            self.user,
-            verbs.join(", "),
-            need.purpose
-        );
-
-        let (flag, who) = match &self.account {
-            Some(account) => ("--serviceaccount", account.to_string()),
-            None => ("--user", self.user.clone()),
+        let (flag, who) = match Account::of_user(user) {
+            Some(it) => ("--serviceaccount", format!("{}:{}", it.namespace, it.name)),
+            None => ("--user", user.to_owned()),
         };
         // The name differs with what it grants, so that the fix of a later run does not collide with it.
         let grant = BuildHasherDefault::<DefaultHasher>::default()
             .hash_one((&who, verbs, &resource, names));
-        let role = format!("attacher-{}-{:06x}", need.resource, grant >> 40);
-        let (scope, kind) = match need.namespace {
-            Some(namespace) => (vec!["-n", namespace], "role"),
-            None => (Vec::new(), "clusterrole"),
+        let role = format!("attacher-{}-{:06x}", self.resource, grant >> 40);
+        let (start, kind) = match self.namespace {
+            Some(_) => ("-n {} create", "role"),
+            None => ("create", "clusterrole"),
         };
-        let (verbs, binding, role_flag) = (
-            verbs.join(","),
-            format!("{kind}binding"),
-            format!("--{kind}"),
-        );
-        let mut create = [
-            &scope[..],
-            &[
-                "create",
-                kind,
-                &role,
-                "--verb",
-                &verbs,
-                "--resource",
-                &resource,
-            ],
-        ]
-        .concat();
-        create.extend(names.iter().flat_map(|name| ["--resource-name", name]));
-        let bind = [
-            &scope[..],
-            &["create", &binding, &role, &role_flag, &role, flag, &who],
-        ]
-        .concat();
-        let grant = format!("{} && {}", kubectl.command(&create), kubectl.command(&bind));
-        Check::Permissions.is(need.level, message).fix(Step::run(
-            "Add it to the attacher's role, or grant it now:",
-            grant,
-        ))
+        let create = |words: String, values: &[&str]| {
+            let values = [self.namespace.as_slice(), values].concat();
+            kubectl.command(&format!("{start} {words}"), &values)
+        };
+        let each_name = " --resource-name {}".repeat(names.len());
+        let verbs = verbs.join(",");
+        let rule = format!("{kind} {role} --verb {verbs} --resource {resource}{each_name}");
+        let binding = format!("{kind}binding {role} --{kind} {role} {flag} {{}}");
+        let grant = format!("{} && {}", create(rule, names), create(binding, &[&who]));
+        let fix = Step::run("Add it to the attacher's role, or grant it now:", grant);
+        self.level.because(message).fix(fix)
     }
 }

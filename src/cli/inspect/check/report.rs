@@ -4,22 +4,27 @@ use std::fmt::Write;
 
 use serde::Serialize;
 
-use crate::cli::inspect::text::{Step, printable};
-use crate::cli::inspect::{FORMAT_VERSION, Verdict};
+use crate::cli::inspect::output::{FORMAT_VERSION, Step, Verdict, printable};
 
 #[derive(Serialize)]
 pub(super) struct Report {
     version: u32,
-    checks: Vec<Outcome>,
+    checks: Vec<Row>,
 }
 
-#[derive(Debug, Serialize)]
-pub(super) struct Outcome {
+#[derive(Serialize)]
+struct Row {
     check: Check,
     driver: Option<String>,
+    #[serde(flatten)]
+    outcome: Outcome,
+}
+
+#[derive(Serialize)]
+pub(super) struct Outcome {
     pub result: Level,
-    pub message: String,
-    pub fix: Vec<Step>,
+    message: String,
+    fix: Vec<Step>,
 }
 
 #[derive(Clone, Copy, Debug, strum::IntoStaticStr, Serialize)]
@@ -47,12 +52,10 @@ pub(super) enum Level {
     Skip,
 }
 
-impl Check {
-    pub fn is(self, result: Level, message: impl Into<String>) -> Outcome {
+impl Level {
+    pub fn because(self, message: impl Into<String>) -> Outcome {
         Outcome {
-            check: self,
-            driver: None,
-            result,
+            result: self,
             message: message.into(),
             fix: Vec::new(),
         }
@@ -60,32 +63,32 @@ impl Check {
 }
 
 impl Outcome {
-    pub fn fix(mut self, step: Step) -> Self {
-        self.fix.push(step);
+    pub fn fix(mut self, step: impl Into<Step>) -> Self {
+        self.fix.push(step.into());
         self
-    }
-
-    pub fn of(self, driver: &str) -> Self {
-        Self {
-            driver: Some(driver.to_owned()),
-            ..self
-        }
     }
 }
 
 impl Report {
-    pub fn new(checks: Vec<Outcome>) -> Self {
+    pub fn new() -> Self {
         Self {
             version: FORMAT_VERSION,
-            checks,
+            checks: Vec::new(),
         }
     }
 
+    pub fn add(&mut self, check: Check, driver: Option<&str>, found: impl Into<Vec<Outcome>>) {
+        let row = |outcome| Row {
+            check,
+            driver: driver.map(str::to_owned),
+            outcome,
+        };
+        self.checks.extend(found.into().into_iter().map(row));
+    }
+
     fn count(&self, level: Level) -> usize {
-        self.checks
-            .iter()
-            .filter(|outcome| outcome.result == level)
-            .count()
+        let results = self.checks.iter().map(|row| row.outcome.result);
+        results.filter(|result| *result == level).count()
     }
 
     pub fn verdict(&self) -> Verdict {
@@ -94,38 +97,24 @@ impl Report {
 
     pub fn text(&self) -> String {
         let mut out = String::new();
-        let mut driver = &None;
-        for outcome in &self.checks {
-            if &outcome.driver != driver {
-                driver = &outcome.driver;
-                let _ = writeln!(
-                    out,
-                    "\nDriver {}",
-                    printable(driver.as_deref().unwrap_or("-"))
-                );
+        for rows in self.checks.chunk_by(|a, b| a.driver == b.driver) {
+            if let Some(driver) = &rows[0].driver {
+                let _ = writeln!(out, "\nDriver {}", printable(driver));
             }
-            let level: &str = if outcome.result == Level::Fail {
-                "FAIL"
-            } else {
-                outcome.result.into()
-            };
-            let _ = writeln!(
-                out,
-                "{level:<8} {:<12} {}",
-                <&str>::from(outcome.check),
-                printable(&outcome.message)
-            );
-            outcome
-                .fix
-                .iter()
-                .for_each(|step| step.render("           ", &mut out));
+            for Row { check, outcome, .. } in rows {
+                let level = match outcome.result {
+                    Level::Fail => "FAIL",
+                    other => other.into(),
+                };
+                let (check, message) = (<&str>::from(check), printable(&outcome.message));
+                let _ = writeln!(out, "{level:<8} {check:<12} {message}");
+                for step in &outcome.fix {
+                    step.render("           ", &mut out);
+                }
+            }
         }
         let [failed, warned, unknown] =
             [Level::Fail, Level::Warn, Level::Unknown].map(|level| self.count(level));
-        let _ = writeln!(
-            out,
-            "\n{failed} failed, {warned} to consider, {unknown} unknown."
-        );
-        out
+        out + &format!("\n{failed} failed, {warned} to consider, {unknown} unknown.\n")
     }
 }

@@ -2,12 +2,12 @@
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 
-use super::report::{Check, Level, Outcome};
+use super::report::{Level, Outcome};
 use crate::cli::inspect::lease::Lease;
-use crate::cli::inspect::objects::{Attachment, CsiDriver, CsiNode, Pv, Secret, attaching_drivers};
+use crate::cli::inspect::objects::{Attachment, CsiDriver, Pv, Secret, attaching_drivers};
+use crate::cli::inspect::output::{Kubectl, Step};
 use crate::cli::inspect::reader::{Gap, Lookup, Reader};
-use crate::cli::inspect::text::{Kubectl, Step};
-use crate::model::text::some_of;
+use crate::model::{text::some_of, wire::CsiNode};
 
 /// `None` stands for objects that could not be read.
 pub(super) struct Setup {
@@ -39,13 +39,9 @@ impl Setup {
     }
 
     /// Those that need an attacher.
-    pub fn drivers(&self) -> BTreeSet<String> {
-        attaching_drivers(
-            self.csi_drivers.as_ref(),
-            self.attachments.as_deref().unwrap_or_default(),
-        )
-        .map(str::to_owned)
-        .collect()
+    pub fn drivers(&self) -> BTreeSet<&str> {
+        let attachments = self.attachments.as_deref().unwrap_or_default();
+        attaching_drivers(self.csi_drivers.as_ref(), attachments).collect()
     }
 
     pub fn lease_namespace(&self, driver: &str) -> Option<&str> {
@@ -54,81 +50,52 @@ impl Setup {
 
     pub fn secrets(&self, driver: &str) -> SecretUsers<'_> {
         let mut users = SecretUsers::new();
-        for pv in self
-            .pvs
-            .iter()
-            .flat_map(HashMap::values)
-            .filter(|pv| pv.driver.as_deref() == Some(driver))
-        {
-            if let Some(secret) = pv.volume.as_ref().and_then(|volume| volume.secret.as_ref()) {
-                users
-                    .entry((&secret.namespace, &secret.name))
-                    .or_default()
-                    .push(&pv.name);
+        let pvs = self.pvs.iter().flat_map(HashMap::values);
+        for pv in pvs.filter(|pv| pv.driver.as_deref() == Some(driver)) {
+            if let Some(secret) = pv.volume().and_then(|volume| volume.secret.as_ref()) {
+                let key = (&*secret.namespace, &*secret.name);
+                users.entry(key).or_default().push(&pv.name);
             }
         }
         users.values_mut().for_each(|pvs| pvs.sort_unstable());
         users
     }
 
-    /// `publishes` is what the driver said of itself, if it was asked.
-    pub async fn check(
-        &self,
-        reader: &mut Reader,
-        driver: &str,
-        publishes: Option<bool>,
-    ) -> Vec<Outcome> {
-        let mut outcomes = vec![self.check_csi_driver(driver, publishes)];
-        outcomes.extend(self.check_nodes(driver));
-        outcomes.extend(self.check_secrets(reader, driver).await);
-        outcomes
-    }
-
-    fn check_csi_driver(&self, driver: &str, publishes: Option<bool>) -> Outcome {
-        let check = Check::CsiDriver;
-        let Some(objects) = &self.csi_drivers else {
-            if self.as_attacher {
-                return check.is(
-                    Level::Skip,
-                    "the attacher need not read CSIDrivers; run check from outside the pod",
-                );
+    /// `publishes` is whether the driver was asked, and said that it attaches disks.
+    pub fn check_csi_driver(&self, driver: &str, publishes: bool) -> Outcome {
+        let objects = match &self.csi_drivers {
+            Some(objects) => objects,
+            None if self.as_attacher => {
+                let why = "the attacher need not read CSIDrivers; run check from outside the pod";
+                return Level::Skip.because(why);
             }
-            return self.unknown(check, "csidrivers");
+            None => return self.unknown("csidrivers"),
         };
         let recreate = Step::run(
             "If its volumes need an attach, delete the CSIDriver and create it with attachRequired: true; the field cannot be changed. Save it first:",
-            self.kubectl
-                .command(&["get", "csidriver", driver, "-o", "yaml"]),
+            self.kubectl.command("get csidriver {} -o yaml", &[driver]),
         );
-        match (objects.get(driver).map(CsiDriver::needs_attach), publishes) {
-            (Some(true), _) => check.is(Level::Ok, "the CSIDriver has Kubernetes ask for attaches"),
-            (Some(false), Some(true)) => check
-                .is(
-                    Level::Fail,
+        match objects.get(driver).map(CsiDriver::needs_attach) {
+            Some(true) => Level::Ok.because("the CSIDriver has Kubernetes ask for attaches"),
+            Some(false) if publishes => Level::Fail
+                .because(
                     "the driver attaches disks, but attachRequired is false, so nothing asks it to",
                 )
                 .fix(recreate),
-            (Some(false), _) => check
-                .is(
-                    Level::Warn,
-                    "attachRequired is false, so the attacher gets no work",
-                )
+            Some(false) => Level::Warn
+                .because("attachRequired is false, so the attacher gets no work")
                 .fix(recreate),
-            (None, _) => check
-                .is(
-                    Level::Warn,
-                    "there is no CSIDriver; Kubernetes then asks for attaches",
-                )
-                .fix(Step::say(
+            None => Level::Warn
+                .because("there is no CSIDriver; Kubernetes then asks for attaches")
+                .fix(
                     "Check the driver's name, or create the CSIDriver from the driver's manifests.",
-                )),
+                ),
         }
     }
 
-    fn check_nodes(&self, driver: &str) -> Vec<Outcome> {
-        let check = Check::Nodes;
+    pub fn check_nodes(&self, driver: &str) -> Vec<Outcome> {
         let Some(nodes) = &self.csi_nodes else {
-            return vec![self.unknown(check, "csinodes")];
+            return vec![self.unknown("csinodes")];
         };
         let mut by_id: BTreeMap<Option<&str>, Vec<&str>> = BTreeMap::new();
         for (name, node) in nodes {
@@ -136,112 +103,67 @@ impl Setup {
         }
         by_id.values_mut().for_each(|names| names.sort_unstable());
         let without = by_id.remove(&None).unwrap_or_default();
-        let waiting =
-            self.attachments.iter().flatten().filter(|va| {
-                va.spec.attacher == driver && !va.status.attached && !va.is_deleting()
-            });
-        let needed = waiting.map(|va| va.spec.node_name.as_str());
-        let needed: BTreeSet<&str> = needed
-            .filter(|name| {
-                nodes
-                    .get(*name)
-                    .and_then(|node| node.node_id(driver))
-                    .is_none()
-            })
+        let needed: BTreeSet<&str> = (self.attachments.iter().flatten())
+            .filter(|va| va.driver == driver && !va.attached && !va.terminating)
+            .map(|va| &*va.node)
+            .filter(|name| nodes.get(*name).and_then(|it| it.node_id(driver)).is_none())
             .collect();
 
-        let fix = Step::say(
-            "Run the driver's node pod, with its node-driver-registrar, on each node that is to use its volumes. Check its tolerations.",
-        );
-        let registered = format!(
-            "registered on {} of {} nodes",
-            nodes.len() - without.len(),
-            nodes.len()
-        );
+        let fix = "Run the driver's node pod, with its node-driver-registrar, on each node that is to use its volumes. Check its tolerations.";
+        let (count, all) = (nodes.len() - without.len(), nodes.len());
+        let registered = format!("registered on {count} of {all} nodes");
         let mut outcomes = vec![if !needed.is_empty() {
-            check
-                .is(
-                    Level::Fail,
-                    format!(
-                        "{registered}; attaches wait for {}",
-                        some_of(&Vec::from_iter(needed))
-                    ),
-                )
-                .fix(fix)
+            let needed = some_of(&Vec::from_iter(needed));
+            let message = format!("{registered}; attaches wait for {needed}");
+            Level::Fail.because(message).fix(fix)
         } else if by_id.is_empty() {
-            check.is(Level::Fail, "registered on no node").fix(fix)
+            Level::Fail.because("registered on no node").fix(fix)
         } else if !without.is_empty() {
-            check
-                .is(
-                    Level::Warn,
-                    format!("{registered}; not on {}", some_of(&without)),
-                )
-                .fix(fix)
+            let message = format!("{registered}; not on {}", some_of(&without));
+            Level::Warn.because(message).fix(fix)
         } else {
-            check.is(Level::Ok, registered)
+            Level::Ok.because(registered)
         }];
         if self.attachments.is_none() {
-            outcomes.push(self.unknown(check, "volumeattachments"));
+            outcomes.push(self.unknown("volumeattachments"));
         }
-        outcomes.extend(by_id.iter().filter(|(_, names)| names.len() > 1).map(|(id, names)| {
-            check
-                .is(Level::Fail, format!("nodes {} share the node ID {}", some_of(names), id.unwrap_or_default()))
-                .fix(Step::say("Give each machine its own ID in the driver's node pod, or delete the Node that is left over."))
-        }));
+        for (id, names) in by_id.iter().filter(|(_, names)| names.len() > 1) {
+            let (names, id) = (some_of(names), id.unwrap_or_default());
+            let shared = Level::Fail.because(format!("nodes {names} share the node ID {id}"));
+            outcomes.push(shared.fix("Give each machine its own ID in the driver's node pod, or delete the Node that is left over."));
+        }
         outcomes
     }
 
-    async fn check_secrets(&self, reader: &mut Reader, driver: &str) -> Vec<Outcome> {
-        let check = Check::Secrets;
+    pub async fn check_secrets(&self, reader: &mut Reader, driver: &str) -> Vec<Outcome> {
         if self.pvs.is_none() {
-            return vec![self.unknown(check, "persistentvolumes")];
+            return vec![self.unknown("persistentvolumes")];
         }
         let (secrets, mut outcomes) = (self.secrets(driver), Vec::new());
         for (&(namespace, name), pvs) in &secrets {
             if let Lookup::Missing = reader.get::<Secret>(Some(namespace), name).await {
-                let create = self.kubectl.command(&[
-                    "-n",
-                    namespace,
-                    "create",
-                    "secret",
-                    "generic",
-                    name,
-                    "--from-file",
-                    "KEY=FILE",
-                ]);
-                let missing = check.is(
-                    Level::Fail,
-                    format!(
-                        "Secret {namespace}/{name} does not exist; PV {} names it",
-                        some_of(pvs)
-                    ),
-                );
-                outcomes.push(missing.fix(Step::run(
-                    "Create it, with the keys that the driver documents:",
-                    create,
-                )));
+                let create = "-n {} create secret generic {} --from-file KEY=FILE";
+                let create = self.kubectl.command(create, &[namespace, name]);
+                let fix = "Create it, with the keys that the driver documents:";
+                let pvs = some_of(pvs);
+                let why = format!("Secret {namespace}/{name} does not exist; PV {pvs} names it");
+                outcomes.push(Level::Fail.because(why).fix(Step::run(fix, create)));
             }
         }
-        outcomes.extend(
-            reader
-                .take_gaps()
-                .iter()
-                .map(|gap| check.is(Level::Unknown, gap.to_string())),
-        );
+        for gap in reader.take_gaps() {
+            outcomes.push(Level::Unknown.because(gap.to_string()));
+        }
         if outcomes.is_empty() {
-            outcomes.push(match secrets.len() {
-                0 => check.is(Level::Ok, "no PV names a Secret for its attach"),
-                count => check.is(
-                    Level::Ok,
-                    format!("each Secret that a PV names exists ({count})"),
-                ),
-            });
+            outcomes.push(Level::Ok.because(match secrets.len() {
+                0 => "no PV names a Secret for its attach".into(),
+                count => format!("each Secret that a PV names exists ({count})"),
+            }));
         }
         outcomes
     }
 
-    fn unknown(&self, check: Check, resource: &str) -> Outcome {
+    fn unknown(&self, resource: &str) -> Outcome {
         let gap = self.unread.iter().find(|gap| gap.resource == resource);
-        check.is(Level::Unknown, gap.map(Gap::to_string).unwrap_or_default())
+        Level::Unknown.because(gap.map(Gap::to_string).unwrap_or_default())
     }
 }

@@ -7,76 +7,54 @@ use std::time::Duration;
 
 use tokio::net::UnixStream;
 
-use super::report::{Check, Level, Outcome};
-use crate::cli::inspect::text::Step;
+use super::report::{Level, Outcome};
 use crate::driver::{self, Driver};
 
 const TIMEOUT: Duration = Duration::from_secs(10);
 const SHARE_IT: &str = "Mount one volume in the driver's container and the attacher's, and give both the same socket in it.";
+const ONE_USER: &str = "Set one runAsUser in the pod's securityContext.";
 const READ_THE_LOG: &str = "Read the log of the driver's container.";
 
-pub(super) async fn check(
-    socket: Option<&Path>,
-    expected: Option<&str>,
-) -> (Outcome, Option<Driver>) {
-    let check = Check::Socket;
-    let Some(socket) = socket else {
-        return (
-            check.is(
-                Level::Skip,
-                "inside the attacher's pod, pass its --csi-address",
-            ),
-            None,
-        );
-    };
-    let fail =
-        |problem: String, fix: &str| (check.is(Level::Fail, problem).fix(Step::say(fix)), None);
-    let shown = socket.display();
+/// An error is the outcome of the check.
+pub(super) async fn identify(socket: Option<&Path>, name: Option<&str>) -> Result<Driver, Outcome> {
+    let socket =
+        socket.ok_or(Level::Skip.because("inside the attacher's pod, pass its --csi-address"))?;
     let driver = match driver::identify(socket, TIMEOUT).await {
         Ok(driver) => driver,
-        Err(error) => {
-            return match UnixStream::connect(socket)
-                .await
-                .map_err(|error| error.kind())
-            {
-                Err(ErrorKind::NotFound) => fail(format!("{shown} does not exist"), SHARE_IT),
-                Err(_)
-                    if socket
-                        .metadata()
-                        .is_ok_and(|file| !file.file_type().is_socket()) =>
-                {
-                    fail(format!("{shown} is not a socket"), SHARE_IT)
-                }
-                Err(ErrorKind::ConnectionRefused) => fail(
-                    format!("{shown} has no listener: the driver has stopped"),
-                    READ_THE_LOG,
-                ),
-                Err(ErrorKind::PermissionDenied) => fail(
-                    error.to_string(),
-                    "Set one runAsUser in the pod's securityContext.",
-                ),
-                Err(_) => fail(error.to_string(), SHARE_IT),
-                Ok(_) => fail(error.to_string(), READ_THE_LOG),
-            };
-        }
+        Err(error) => return Err(explain(socket, error.to_string()).await),
     };
-    let name = &driver.name;
-    if let Some(expected) = expected.filter(|expected| *expected != &**name) {
-        return fail(
-            format!("the driver at {shown} is {name}, not {expected}"),
-            "Correct --driver or --csi-address.",
-        );
+    if let Some(expected) = name.filter(|name| **name != *driver.name) {
+        let (shown, found) = (socket.display(), &driver.name);
+        let wrong =
+            Level::Fail.because(format!("the driver at {shown} is {found}, not {expected}"));
+        return Err(wrong.fix("Correct --driver or --csi-address."));
     }
-    let work = match (
-        driver.capabilities.publish,
-        driver.capabilities.list_published,
-    ) {
+    Ok(driver)
+}
+
+async fn explain(socket: &Path, error: String) -> Outcome {
+    let shown = socket.display();
+    let is_other_file = (socket.metadata()).is_ok_and(|file| !file.file_type().is_socket());
+    let (problem, fix) = match UnixStream::connect(socket).await.map_err(|it| it.kind()) {
+        Err(ErrorKind::NotFound) => (format!("{shown} does not exist"), SHARE_IT),
+        Err(_) if is_other_file => (format!("{shown} is not a socket"), SHARE_IT),
+        Err(ErrorKind::ConnectionRefused) => (
+            format!("{shown} has no listener: the driver has stopped"),
+            READ_THE_LOG,
+        ),
+        Err(ErrorKind::PermissionDenied) => (error, ONE_USER),
+        Err(_) => (error, SHARE_IT),
+        Ok(_) => (error, READ_THE_LOG),
+    };
+    Level::Fail.because(problem).fix(fix)
+}
+
+pub(super) fn ready(driver: &Driver) -> Outcome {
+    let can = driver.capabilities;
+    let work = match (can.publish, can.list_published) {
         (false, _) => "has no PUBLISH_UNPUBLISH_VOLUME, so attachments are only marked attached",
         (true, false) => "attaches disks; it does not list their nodes, so drift goes unseen",
         (true, true) => "attaches disks and lists their nodes, so drift is repaired",
     };
-    (
-        check.is(Level::Ok, format!("{name} is ready and {work}")),
-        Some(driver),
-    )
+    Level::Ok.because(format!("{} is ready and {work}", driver.name))
 }

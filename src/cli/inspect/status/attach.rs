@@ -3,199 +3,121 @@
 //! The objects are asked first and the attacher's error text second, since the text may be old,
 //! or not written yet.
 
-use super::cause::Cause;
-use super::diagnose::Doctor;
-use super::report::Finding;
-use crate::cli::inspect::objects::{Attachment, VolumeError};
-use crate::cli::inspect::text::Step;
+use super::cause::{Cause, Finding};
+use super::diagnose::Case;
+use super::holder;
+use super::snapshot::Snapshot;
+use crate::cli::inspect::objects::Attachment;
 use crate::model::WaitReason;
 
-impl Doctor<'_> {
-    pub fn attach(&self, attachment: &Attachment) -> Finding {
-        let error = attachment.status.attach_error.as_ref();
-        if let Some(finding) = self.leaderless(attachment, error) {
-            return finding;
-        }
-        if let (true, Some(error)) = (attachment.status.attached, error) {
-            let message = format!(
-                "the driver lost the disk, and attaching it again fails: {}",
-                self.text_of(attachment, error)
-            );
-            let next = [Step::say(
-                "The pod may have lost its disk. Check the disk at the storage provider, and fix what the error names.",
-            )];
-            return Finding::new(Cause::DriftRepairFailing, message, next);
-        }
-        self.obstacle(attachment).unwrap_or_else(|| match error {
-            Some(error) => self.failed_attach(attachment, error),
-            None => self.unanswered(attachment, "attach"),
-        })
+pub(super) fn diagnose(case: &Case) -> Finding {
+    if let Some(finding) = case.leaderless() {
+        return finding;
     }
-
-    /// What the objects show to be in the way of an attach, whatever the attacher has said.
-    fn obstacle(&self, attachment: &Attachment) -> Option<Finding> {
-        let (node, pv) = (&attachment.spec.node_name, self.pv_of(attachment));
-        if let (Some(name), Some(_), None) = (attachment.pv_name(), &self.cluster.pvs, pv) {
-            return Some(self.volume_missing(name));
-        }
-        if self.cluster.csi_nodes.is_some()
-            && self
-                .cluster
-                .node_id(node, &attachment.spec.attacher)
-                .is_none()
-        {
-            return Some(self.node_not_registered(attachment));
-        }
-        let pv = pv?;
-        if pv.deleting {
-            let next = [Step::say(
-                "A deletion cannot be undone. If the data matters, follow the runbook before you delete the pod or the PVC.",
-            )];
-            return Some(Finding::new(
-                Cause::VolumeMissing,
-                format!("PV {} is being deleted", pv.name),
-                next,
-            ));
-        }
-        let mut finding = self.held(pv, node)?;
-        if let Some(error) = attachment
-            .status
-            .attach_error
-            .as_ref()
-            .filter(|error| WaitReason::of_message(&error.message) != WaitReason::OldNode)
-        {
-            finding.message +=
-                &format!("; this attach failed: {}", self.text_of(attachment, error));
-        }
-        Some(finding)
+    if case.attachment.is_lost() {
+        return Cause::DriftRepairFailing
+            .because(case.quoting("the driver lost the disk, and attaching it again fails"))
+            .then("The pod may have lost its disk. Check the disk at the storage provider, and fix what the error names.");
     }
+    obstacle(case).unwrap_or_else(|| match case.error {
+        Some(error) => failed(case, &error.message),
+        None => case.unanswered(),
+    })
+}
 
-    fn failed_attach(&self, attachment: &Attachment, error: &VolumeError) -> Finding {
-        let (node, text) = (&attachment.spec.node_name, self.text_of(attachment, error));
-        match WaitReason::of_message(&error.message) {
-            WaitReason::OldNode if let Some(held) = self.held_according_to(error) => held,
-            WaitReason::Secret => self.secret_missing(attachment, error),
-            WaitReason::DriverAway => self.driver_away(attachment),
-            WaitReason::NodeMissing if self.cluster.csi_nodes.is_none() => {
-                self.node_not_registered(attachment)
-            }
-            WaitReason::PvMissing if self.cluster.pvs.is_none() => {
-                self.volume_missing(attachment.pv_name().unwrap_or_default())
-            }
-            WaitReason::NodeMissing | WaitReason::PvMissing | WaitReason::OldNode => {
-                let next = [Step::say(
-                    "Wait for the next try. The Go sidecar's backoff can last 5 minutes.",
-                )];
-                Finding::new(
-                    Cause::InFlight,
-                    format!("waiting for a retry after: {text}"),
-                    next,
-                )
-            }
-            WaitReason::NodeFull => {
-                let cordon = self.kubectl.command(&["cordon", node]);
-                let next = [Step::run(
-                    "Free a disk on this node, or cordon it and delete the pod so that it goes elsewhere:",
-                    cordon,
-                )];
-                Finding::new(
-                    Cause::NodeFull,
-                    format!("node {node} takes no more disks: {text}"),
-                    next,
-                )
-            }
-            WaitReason::Timeout => {
-                let next = [self.read_log(attachment, "If the back end is merely slow, raise the attacher's --timeout. The driver's log tells")];
-                Finding::new(
-                    Cause::DriverError,
-                    format!("the driver did not answer in time: {text}"),
-                    next,
-                )
-            }
-            WaitReason::Refused => {
-                let next = [self.read_log(
-                    attachment,
-                    "Fix what the error names; the attach is retried. The driver's log has more",
-                )];
-                Finding::new(
-                    Cause::DriverError,
-                    format!("the driver refuses: {text}"),
-                    next,
-                )
-            }
-            _ => self.attacher_error(attachment, error),
-        }
+/// What the objects show to be in the way of an attach, whatever the attacher has said.
+fn obstacle(case: &Case) -> Option<Finding> {
+    let (cluster, attachment) = (case.index.cluster, case.attachment);
+    if let (Some(name), Some(_), None) = (attachment.pv_name(), &cluster.pvs, case.pv) {
+        return Some(pv_missing(name));
     }
+    if cluster.csi_nodes.is_some() && cluster.node_id(attachment).is_none() {
+        return Some(node_not_registered(case));
+    }
+    let pv = case.pv?;
+    if pv.model.terminating {
+        let finding = Cause::VolumeMissing.because(format!("PV {} is being deleted", pv.name));
+        return Some(finding.then("A deletion cannot be undone. If the data matters, follow the runbook before you delete the pod or the PVC."));
+    }
+    let mut finding = holder::of_pv(case.index, pv, &attachment.node)?;
+    let reason = case.error.map(|it| WaitReason::of_message(&it.message));
+    if reason.is_some_and(|reason| reason != WaitReason::OldNode) {
+        finding.message += &case.quoting("; this attach failed");
+    }
+    Some(finding)
+}
 
-    /// Kubernetes has made no attachment, and no other node is in the way.
-    pub fn not_requested(&self, node: &str) -> Finding {
-        let (why, next) = match self.cluster.nodes.as_ref().map(|nodes| nodes.get(node)) {
-            Some(None) => (
-                format!(": node {node} does not exist"),
-                "Delete the pod, so that its replacement gets a node that exists.",
+fn failed(case: &Case, message: &str) -> Finding {
+    let (index, node) = (case.index, &case.attachment.node);
+    match WaitReason::of_message(message) {
+        WaitReason::OldNode if let Some(held) = holder::named_in(index, message) => held,
+        WaitReason::Secret => case.secret_missing(),
+        WaitReason::DriverAway => case.driver_away(),
+        WaitReason::NodeMissing if index.cluster.csi_nodes.is_none() => node_not_registered(case),
+        WaitReason::PvMissing if index.cluster.pvs.is_none() => {
+            pv_missing(case.attachment.pv_name().map_or("", |name| name))
+        }
+        WaitReason::NodeMissing | WaitReason::PvMissing | WaitReason::OldNode => Cause::InFlight
+            .because(case.quoting("waiting for a retry after"))
+            .then("Wait for the next try. The Go sidecar's backoff can last 5 minutes."),
+        WaitReason::NodeFull => Cause::NodeFull
+            .because(case.quoting(&format!("node {node} takes no more disks")))
+            .then_run(
+                "Free a disk on this node, or cordon it and delete the pod so that it goes elsewhere:",
+                index.kubectl.command("cordon {}", &[node]),
             ),
-            Some(Some(known)) if !known.is_controller_managed() => (
-                format!(": node {node} does not let the controller attach"),
-                "Turn on enableControllerAttachDetach in that node's kubelet.",
-            ),
-            _ => (
-                String::new(),
-                "Wait. If it lasts, see that kube-controller-manager runs, and read the pod's Events.",
-            ),
-        };
-        Finding::new(
-            Cause::NotRequested,
-            format!("Kubernetes has not asked for the attach{why}"),
-            [Step::say(next)],
-        )
+        WaitReason::Timeout => Cause::DriverError
+            .because(case.quoting("the driver did not answer in time"))
+            .then(case.read_log("If the back end is merely slow, raise the attacher's --timeout. The driver's log tells")),
+        WaitReason::Refused => Cause::DriverError
+            .because(case.quoting("the driver refuses"))
+            .then(case.read_log("Fix what the error names; the attach is retried. The driver's log has more")),
+        _ => case.attacher_error(),
     }
+}
 
-    /// The kubelet goes by the Node's status, not by the attachment.
-    pub fn unreported(&self, attachment: &Attachment) -> Option<Finding> {
-        let node = self
-            .cluster
-            .nodes
-            .as_ref()?
-            .get(&attachment.spec.node_name)?;
-        let handle = attachment.handle(self.pv_of(attachment))?;
-        let next = "Wait: after an error Kubernetes backs off for up to 2 minutes. If it lasts, see that kube-controller-manager runs.";
-        (!node.reports_attached(&attachment.spec.attacher, &handle)).then(|| {
-            Finding::new(
-                Cause::NotReported,
-                "attached, but Kubernetes has not told the node yet",
-                [Step::say(next)],
-            )
-        })
+/// Kubernetes has made no attachment, and no other node is in the way.
+pub(super) fn not_requested(cluster: &Snapshot, node: &str) -> Finding {
+    let because = |why: &str| {
+        Cause::NotRequested.because(format!("Kubernetes has not asked for the attach{why}"))
+    };
+    match cluster.node(node) {
+        Some(None) => because(&format!(": node {node} does not exist"))
+            .then("Delete the pod, so that its replacement gets a node that exists."),
+        Some(Some(known)) if !known.is_controller_managed() => {
+            because(&format!(": node {node} does not let the controller attach"))
+                .then("Turn on enableControllerAttachDetach in that node's kubelet.")
+        }
+        _ => because("").then(
+            "Wait. If it lasts, see that kube-controller-manager runs, and read the pod's Events.",
+        ),
     }
+}
 
-    pub fn volume_missing(&self, pv: &str) -> Finding {
-        let next = [Step::say(
+/// The kubelet goes by the Node's status, not by the attachment.
+pub(super) fn unreported(cluster: &Snapshot, attachment: &Attachment) -> Option<Finding> {
+    let node = cluster.node(&attachment.node)??;
+    let handle = attachment.handle(cluster.pv_of(attachment))?;
+    (!node.reports_attached(&attachment.driver, handle)).then(|| {
+        Cause::NotReported
+            .because("attached, but Kubernetes has not told the node yet")
+            .then("Wait: after an error Kubernetes backs off for up to 2 minutes. If it lasts, see that kube-controller-manager runs.")
+    })
+}
+
+pub(super) fn pv_missing(pv: &str) -> Finding {
+    Cause::VolumeMissing
+        .because(format!("PV {pv} does not exist"))
+        .then(
             "Create the PV again, with the same name and volume handle, or give the pod a new PVC.",
-        )];
-        Finding::new(
-            Cause::VolumeMissing,
-            format!("PV {pv} does not exist"),
-            next,
         )
-    }
+}
 
-    fn node_not_registered(&self, attachment: &Attachment) -> Finding {
-        let (node, driver) = (&attachment.spec.node_name, &attachment.spec.attacher);
-        let pods = self.kubectl.command(&[
-            "get",
-            "pods",
-            "-A",
-            "--field-selector",
-            &format!("spec.nodeName={node}"),
-        ]);
-        let next = [Step::run(
-            "Get the driver's node pod running there; its registrar adds the node's ID:",
-            pods,
-        )];
-        Finding::new(
-            Cause::NodeNotRegistered,
-            format!("driver {driver} is not registered on node {node}"),
-            next,
-        )
-    }
+fn node_not_registered(case: &Case) -> Finding {
+    let (node, driver) = (&case.attachment.node, &case.attachment.driver);
+    let pods = "get pods -A --field-selector spec.nodeName={}";
+    let next = "Get the driver's node pod running there; its registrar adds the node's ID:";
+    Cause::NodeNotRegistered
+        .because(format!("driver {driver} is not registered on node {node}"))
+        .then_run(next, case.index.kubectl.command(pods, &[node]))
 }

@@ -2,6 +2,8 @@
 
 use strum::{EnumIter, IntoStaticStr};
 
+use crate::cli::inspect::output::Step;
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, EnumIter, IntoStaticStr, serde::Serialize)]
 #[serde(into = "&str")]
 #[strum(serialize_all = "kebab-case")]
@@ -30,7 +32,37 @@ pub(super) enum Cause {
     OtherFinalizer,
 }
 
+#[derive(Debug, serde::Serialize)]
+#[serde(rename_all = "camelCase")]
+pub(super) struct Finding {
+    pub cause: Cause,
+    pub message: String,
+    /// The attachment that has to go first.
+    pub held_by: Option<String>,
+    pub next: Vec<Step>,
+}
+
+impl Finding {
+    pub fn then(mut self, step: impl Into<Step>) -> Self {
+        self.next.push(step.into());
+        self
+    }
+
+    pub fn then_run(self, text: impl Into<String>, command: String) -> Self {
+        self.then(Step::run(text, command))
+    }
+}
+
 impl Cause {
+    pub fn because(self, message: impl Into<String>) -> Finding {
+        Finding {
+            cause: self,
+            message: message.into(),
+            held_by: None,
+            next: Vec::new(),
+        }
+    }
+
     pub fn name(self) -> &'static str {
         self.into()
     }

@@ -1,231 +1,141 @@
-//! What the diagnoses of attaches and detaches share: the indexes, and the attacher's own state.
+//! What the diagnoses of an attach and of a detach share: the attacher's own state, and its error.
 
-use std::collections::HashMap;
+use super::cause::{Cause, Finding};
+use super::drivers::{Leadership, LeaseState, leadership};
+use super::index::Index;
+use crate::cli::inspect::objects::{Attachment, Pv};
+use crate::cli::inspect::output::{Step, age, object_name};
+use crate::model::wire::{self, ReportedError};
+use crate::model::{Direction, text::scrub};
 
-use super::cause::Cause;
-use super::drivers::{LeaseState, leadership};
-use super::report::Finding;
-use super::snapshot::Snapshot;
-use crate::cli::inspect::object_name;
-use crate::cli::inspect::objects::{Attachment, Pod, Pv, VolumeError};
-use crate::cli::inspect::text::{Kubectl, Step, age};
-
-pub(super) struct Doctor<'a> {
-    pub cluster: &'a Snapshot,
-    pub kubectl: &'a Kubectl,
-    attachments_by_pv: HashMap<&'a str, Vec<&'a Attachment>>,
-    pods_by_claim: HashMap<(&'a str, String), Vec<&'a Pod>>,
+/// One unfinished attachment.
+pub(super) struct Case<'a> {
+    pub index: &'a Index<'a>,
+    pub attachment: &'a Attachment,
+    pub pv: Option<&'a Pv>,
+    /// That of the attach or, once it is terminating, of the detach.
+    pub error: Option<&'a ReportedError>,
+    lease: Option<Leadership>,
 }
 
-impl<'a> Doctor<'a> {
-    pub fn new(cluster: &'a Snapshot, kubectl: &'a Kubectl) -> Self {
-        let mut doctor = Self {
-            cluster,
-            kubectl,
-            attachments_by_pv: HashMap::new(),
-            pods_by_claim: HashMap::new(),
-        };
-        for attachment in &cluster.attachments {
-            if let Some(pv) = attachment.pv_name() {
-                doctor
-                    .attachments_by_pv
-                    .entry(pv)
-                    .or_default()
-                    .push(attachment);
-            }
+impl<'a> Case<'a> {
+    pub fn new(index: &'a Index<'a>, attachment: &'a Attachment) -> Self {
+        Self {
+            index,
+            attachment,
+            pv: index.cluster.pv_of(attachment),
+            error: match attachment.direction() {
+                Direction::Attach => attachment.status.attach_error.as_ref(),
+                Direction::Detach => attachment.status.detach_error.as_ref(),
+            },
+            lease: leadership(index.cluster, &attachment.driver),
         }
-        for pod in &cluster.pods {
-            for claim in pod.claims() {
-                doctor
-                    .pods_by_claim
-                    .entry((&pod.metadata.namespace, claim))
-                    .or_default()
-                    .push(pod);
-            }
+    }
+
+    /// `what` and the error, without gRPC's boilerplate and the mount options that Go leaves in.
+    pub fn quoting(&self, what: &str) -> String {
+        let of_pv = self.pv.map(|pv| pv.model.mount_options());
+        let options = of_pv.unwrap_or(self.attachment.mount_options());
+        let text = scrub(self.error.map_or("", |error| &error.message), [], options);
+        let status = text.strip_prefix("rpc error: code = ");
+        match status.and_then(|status| status.split_once(" desc = ")) {
+            Some((code, description)) => format!("{what}: {description} ({code})"),
+            None => format!("{what}: {text}"),
         }
-        doctor
-    }
-
-    pub fn attachments_of(&self, pv: &str) -> impl Iterator<Item = &'a Attachment> {
-        self.attachments_by_pv
-            .get(pv)
-            .into_iter()
-            .flatten()
-            .copied()
-    }
-
-    pub fn pv_of(&self, attachment: &Attachment) -> Option<&'a Pv> {
-        self.cluster.pvs.as_ref()?.get(attachment.pv_name()?)
-    }
-
-    pub fn pod_using(&self, pv: &Pv, node: &str) -> Option<&'a Pod> {
-        let claim = pv.claim.as_ref()?;
-        let pods = self
-            .pods_by_claim
-            .get(&(claim.namespace.as_str(), claim.name.clone()))?;
-        pods.iter()
-            .copied()
-            .find(|pod| pod.spec.node_name.as_deref() == Some(node))
     }
 
     /// The Lease has lapsed, and nothing on the attachment shows an attacher at work since.
-    pub fn leaderless(
-        &self,
-        attachment: &Attachment,
-        error: Option<&VolumeError>,
-    ) -> Option<Finding> {
-        let lease = leadership(self.cluster, &attachment.spec.attacher)
-            .filter(|lease| lease.state != LeaseState::Fresh)?;
-        let taken = attachment
-            .has_our_finalizer()
-            .then_some(attachment.metadata.creation_timestamp);
-        if taken
-            .max(error.and_then(|error| error.time))
-            .is_some_and(|worked| worked > lease.ends)
-        {
+    pub fn leaderless(&self) -> Option<Finding> {
+        let (now, attachment) = (self.index.cluster.now, self.attachment);
+        let lease = self.lease.as_ref()?;
+        let taken = (attachment.has_finalizer).then(|| attachment.metadata.created());
+        let failed = wire::time(self.error.and_then(|error| error.time.as_deref()));
+        if lease.state == LeaseState::Fresh || taken.max(failed) > Some(lease.ends) {
             return None;
         }
-        let ago = age(self
-            .cluster
-            .now
-            .duration_since(lease.renewed.unwrap_or_default()));
-        let message = match &lease.holder {
-            Some(holder) => {
-                format!("no attacher is working: leader {holder} last renewed its Lease {ago} ago")
-            }
-            None => format!(
-                "no attacher is working: the Lease was released {ago} ago and nobody took it"
-            ),
+        let ago = age(now.duration_since(lease.renewed.unwrap_or_default()));
+        let why = match &lease.holder {
+            Some(holder) => format!("leader {holder} last renewed its Lease {ago} ago"),
+            None => format!("the Lease was released {ago} ago and nobody took it"),
         };
-        let pods = self
-            .kubectl
-            .command(&["-n", &lease.namespace, "get", "pods", "-o", "wide"]);
-        Some(Finding::new(
-            Cause::NoLeader,
-            message,
-            [Step::run(
-                "Get the driver's controller pod running, with its driver container ready:",
-                pods,
-            )],
+        let finding = Cause::NoLeader.because(format!("no attacher is working: {why}"));
+        Some(finding.then_run(
+            "Get the driver's controller pod running, with its driver container ready:",
+            (self.index.kubectl).command("-n {} get pods -o wide", &[&lease.namespace]),
         ))
     }
 
     /// No error so far. The attacher adds its finalizer before it calls the driver, which tells
     /// a slow driver from an attacher that never came.
-    pub fn unanswered(&self, attachment: &Attachment, verb: &str) -> Finding {
-        let driver = &attachment.spec.attacher;
-        let leader =
-            leadership(self.cluster, driver).filter(|lease| lease.state == LeaseState::Fresh);
-        if attachment.has_our_finalizer() {
-            let doubt = if leader.is_some() {
-                ""
-            } else {
-                " (no Lease shows that the attacher still runs)"
+    pub fn unanswered(&self) -> Finding {
+        let (driver, verb) = (&self.attachment.driver, self.attachment.direction().label());
+        if self.attachment.has_finalizer {
+            let doubt = match self.leader() {
+                Some(_) => "",
+                None => " (no Lease shows that the attacher still runs)",
             };
-            let next = [self.read_log(
-                attachment,
-                "Wait. If it lasts, the driver is slow or has a backlog. Its log tells",
-            )];
-            return Finding::new(
-                Cause::InFlight,
-                format!("the {verb} is with the driver, or queued for it{doubt}"),
-                next,
-            );
+            return Cause::InFlight
+                .because(format!(
+                    "the {verb} is with the driver, or queued for it{doubt}"
+                ))
+                .then(self.read_log(
+                    "Wait. If it lasts, the driver is slow or has a backlog. Its log tells",
+                ));
         }
-        if let Some(holder) = leader.and_then(|lease| lease.holder) {
-            let next = [self.read_log(attachment, "Wait. If it lasts, the attacher has a backlog or lacks a permission. Its log tells")];
-            return Finding::new(
-                Cause::NotPickedUp,
-                format!("not picked up yet by leader {holder}"),
-                next,
-            );
+        if let Some((_, holder)) = self.leader() {
+            return Cause::NotPickedUp
+                .because(format!("not picked up yet by leader {holder}"))
+                .then(self.read_log("Wait. If it lasts, the attacher has a backlog or lacks a permission. Its log tells"));
         }
-        let lease = if self.cluster.leases.is_some() {
-            ", and it has no Lease"
-        } else {
-            ""
+        let lease = match self.index.cluster.leases {
+            Some(_) => ", and it has no Lease",
+            None => "",
         };
-        let pods = self.kubectl.command(&["get", "pods", "-A", "-o", "wide"]);
-        let next = [Step::run(
-            format!("See that the controller pod of {driver} runs, with an attacher in it:"),
-            pods,
-        )];
-        Finding::new(
-            Cause::NoAttacher,
-            format!("not picked up by any attacher for {driver}{lease}"),
-            next,
-        )
+        let pods = self.index.kubectl.command("get pods -A -o wide", &[]);
+        let next = format!("See that the controller pod of {driver} runs, with an attacher in it:");
+        Cause::NoAttacher
+            .because(format!("not picked up by any attacher for {driver}{lease}"))
+            .then_run(next, pods)
     }
 
-    pub fn secret_missing(&self, attachment: &Attachment, error: &VolumeError) -> Finding {
-        let next = [self.check(
-            attachment,
-            "Create the Secret, or let the attacher get it. This tells which:",
-        )];
-        Finding::new(
-            Cause::SecretMissing,
-            format!(
-                "the volume's Secret is unusable: {}",
-                self.text_of(attachment, error)
-            ),
-            next,
-        )
+    pub fn secret_missing(&self) -> Finding {
+        Cause::SecretMissing
+            .because(self.quoting("the volume's Secret is unusable"))
+            .then(self.check("Create the Secret, or let the attacher get it. This tells which:"))
     }
 
-    pub fn attacher_error(&self, attachment: &Attachment, error: &VolumeError) -> Finding {
-        let next = [self.check(
-            attachment,
-            "Fix what the error names. If it is a permission, this prints the fix:",
-        )];
-        Finding::new(
-            Cause::AttacherError,
-            format!("the attacher failed: {}", self.text_of(attachment, error)),
-            next,
-        )
+    pub fn attacher_error(&self) -> Finding {
+        let next = "Fix what the error names. If it is a permission, this prints the fix:";
+        Cause::AttacherError
+            .because(self.quoting("the attacher failed"))
+            .then(self.check(next))
     }
 
-    pub fn driver_away(&self, attachment: &Attachment) -> Finding {
-        let next = [self.read_log(attachment, "Get the driver's container running; work resumes by itself. Its log tells why it stopped")];
-        Finding::new(
-            Cause::DriverAway,
-            "the attacher cannot reach the driver's socket",
-            next,
-        )
+    pub fn driver_away(&self) -> Finding {
+        Cause::DriverAway
+            .because("the attacher cannot reach the driver's socket")
+            .then(self.read_log("Get the driver's container running; work resumes by itself. Its log tells why it stopped"))
     }
 
-    fn check(&self, attachment: &Attachment, text: &str) -> Step {
-        let check = self.kubectl.own(&[
-            "check",
-            "--driver",
-            &attachment.spec.attacher,
-            "--service-account",
-            "NAMESPACE/NAME",
-        ]);
-        Step::run(text, check)
+    fn check(&self, text: &str) -> Step {
+        let (kubectl, driver) = (self.index.kubectl, &self.attachment.driver);
+        let words = "check --driver {} --service-account NAMESPACE/NAME";
+        Step::run(text, kubectl.own(words, &[driver]))
     }
 
-    pub fn read_log(&self, attachment: &Attachment, text: &str) -> Step {
-        let lease = leadership(self.cluster, &attachment.spec.attacher)
-            .filter(|lease| lease.state == LeaseState::Fresh);
+    pub fn read_log(&self, text: &str) -> Step {
         // A holder is any text, and kubectl would obey one that starts with a dash.
-        match lease.and_then(|lease| Some((lease.namespace, object_name(&lease.holder?).ok()?))) {
-            Some((namespace, pod)) => Step::run(
-                format!("{text}:"),
-                self.kubectl.command(&[
-                    "-n",
-                    &namespace,
-                    "logs",
-                    &pod,
-                    "--all-containers",
-                    "--tail",
-                    "50",
-                ]),
-            ),
-            None => Step::say(format!("{text}.")),
-        }
+        let Some((namespace, pod)) = self.leader().filter(|it| object_name(it.1).is_ok()) else {
+            return format!("{text}.").into();
+        };
+        let words = "-n {} logs {} --all-containers --tail 50";
+        let logs = self.index.kubectl.command(words, &[namespace, pod]);
+        Step::run(format!("{text}:"), logs)
     }
 
-    pub fn text_of(&self, attachment: &Attachment, error: &VolumeError) -> String {
-        super::error_text::shown(error, attachment.volume(self.pv_of(attachment)))
+    /// The namespace and the holder of a fresh Lease.
+    fn leader(&self) -> Option<(&str, &str)> {
+        let lease = (self.lease.as_ref()).filter(|lease| lease.state == LeaseState::Fresh)?;
+        Some((&lease.namespace, lease.holder.as_ref()?))
     }
 }

@@ -34,62 +34,36 @@ pub(super) enum LeaseState {
     Released,
 }
 
-impl Leadership {
-    fn new(lease: &Lease, now: Timestamp) -> Self {
-        let holder = lease
-            .spec
-            .holder_identity
-            .clone()
-            .filter(|holder| !holder.is_empty());
-        let duration = SignedDuration::from_secs(lease.spec.lease_duration_seconds.into());
-        let renewed = lease.renewed();
-        let ends = renewed
-            .unwrap_or_default()
-            .checked_add(duration)
-            .unwrap_or(Timestamp::MAX);
-        let state = match holder {
-            None => LeaseState::Released,
-            Some(_) if ends < now => LeaseState::Expired,
-            Some(_) => LeaseState::Fresh,
-        };
-        Self {
-            namespace: lease.metadata.namespace.clone(),
-            holder,
-            renewed,
-            state,
-            ends,
-        }
-    }
-}
-
 pub(super) fn leadership(cluster: &Snapshot, driver: &str) -> Option<Leadership> {
-    Lease::of(driver, cluster.leases.as_ref()?).map(|lease| Leadership::new(lease, cluster.now))
+    let lease = Lease::of(driver, cluster.leases.as_ref()?)?;
+    let holder = (lease.spec.holder_identity.clone()).filter(|holder| !holder.is_empty());
+    let seconds = lease.spec.lease_duration_seconds.unwrap_or_default();
+    let renewed = lease.renewed();
+    let ends = (renewed.unwrap_or_default())
+        .checked_add(SignedDuration::from_secs(seconds.into()))
+        .unwrap_or(Timestamp::MAX);
+    Some(Leadership {
+        namespace: lease.metadata.namespace.clone(),
+        state: match holder {
+            None => LeaseState::Released,
+            Some(_) if ends < cluster.now => LeaseState::Expired,
+            Some(_) => LeaseState::Fresh,
+        },
+        holder,
+        renewed,
+        ends,
+    })
 }
 
 /// The drivers that need an attacher, with `others` that a waiting pod led to.
-pub(super) fn list<'a>(
-    cluster: &'a Snapshot,
-    others: impl Iterator<Item = &'a str>,
-) -> Vec<Driver> {
-    let mut drivers: BTreeSet<&str> =
-        attaching_drivers(cluster.drivers.as_ref(), &cluster.attachments)
-            .chain(others)
-            .collect();
+pub(super) fn names<'a>(cluster: &'a Snapshot, others: &[&'a str]) -> BTreeSet<&'a str> {
+    let attaching = attaching_drivers(cluster.drivers.as_ref(), &cluster.attachments);
+    let mut drivers: BTreeSet<&str> = attaching.chain(others.iter().copied()).collect();
 
     // A driver with neither a CSIDriver nor an attachment is known only by its Lease's name.
     let named: BTreeSet<String> = drivers.iter().map(|driver| names::lease(driver)).collect();
-    let unnamed = cluster
-        .leases
-        .iter()
-        .flatten()
-        .filter(|lease| !named.contains(&lease.metadata.name));
-    drivers.extend(unnamed.filter_map(|lease| lease.metadata.name.strip_prefix(LEASE_PREFIX)));
-
+    let leases = cluster.leases.iter().flatten().map(|it| &it.metadata.name);
+    let unnamed = leases.filter(|name| !named.contains(*name));
+    drivers.extend(unnamed.filter_map(|name| name.strip_prefix(LEASE_PREFIX)));
     drivers
-        .into_iter()
-        .map(|name| Driver {
-            name: name.to_owned(),
-            lease: leadership(cluster, name),
-        })
-        .collect()
 }

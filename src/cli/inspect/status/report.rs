@@ -6,36 +6,28 @@ use std::fmt::Write;
 use jiff::Timestamp;
 use serde::Serialize;
 
-use super::cause::Cause;
+use super::cause::{Cause, Finding};
 use super::drivers::{Driver, LeaseState};
+use crate::cli::inspect::output::{Step, Verdict, age, printable, table};
 use crate::cli::inspect::reader::Gap;
-use crate::cli::inspect::text::{Step, age, printable, table};
-use crate::cli::inspect::{FORMAT_VERSION, Verdict};
+use crate::model::Direction;
 
 #[derive(Serialize)]
 pub(super) struct Report {
-    version: u32,
+    pub version: u32,
     /// By the API server's clock.
     pub time: Timestamp,
     pub drivers: Vec<Driver>,
-    pub waits: Vec<Wait>,
-    unread: Vec<Gap>,
+    pub waits: Vec<Row>,
+    pub unread: Vec<Gap>,
     /// The line to print when nothing waits.
     #[serde(skip)]
-    all_clear: String,
+    pub all_clear: String,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
-#[serde(rename_all = "lowercase")]
-pub(super) enum Direction {
-    Attach,
-    Detach,
-}
-
-/// One row of the table.
+/// One thing that waits.
 #[derive(Debug, Serialize)]
-#[serde(rename_all = "camelCase")]
-pub(super) struct Wait {
+pub(super) struct Row {
     pub namespace: Option<String>,
     pub pod: Option<String>,
     pub pvc: Option<String>,
@@ -50,88 +42,33 @@ pub(super) struct Wait {
     pub finding: Finding,
 }
 
-#[derive(Debug, Serialize)]
-#[serde(rename_all = "camelCase")]
-pub(super) struct Finding {
-    pub cause: Cause,
-    pub message: String,
-    /// The attachment that has to go first.
-    pub held_by: Option<String>,
-    pub next: Vec<Step>,
-}
-
-impl Finding {
-    pub fn new(cause: Cause, message: impl Into<String>, next: impl Into<Vec<Step>>) -> Self {
-        Self {
-            cause,
-            message: message.into(),
-            held_by: None,
-            next: next.into(),
-        }
-    }
-}
-
 impl Report {
-    pub fn new(
-        time: Timestamp,
-        drivers: Vec<Driver>,
-        waits: Vec<Wait>,
-        unread: Vec<Gap>,
-        all_clear: String,
-    ) -> Self {
-        Self {
-            version: FORMAT_VERSION,
-            time,
-            drivers,
-            waits,
-            unread,
-            all_clear,
-        }
-    }
-
     pub fn verdict(&self) -> Verdict {
-        Verdict::new(
-            self.waits.iter().any(|wait| wait.stuck),
-            !self.unread.is_empty(),
-        )
+        let stuck = self.waits.iter().any(|wait| wait.stuck);
+        Verdict::new(stuck, !self.unread.is_empty())
     }
 
     /// Equal for two reports that differ only in ages and in the wording of errors.
     pub fn fingerprint(&self) -> String {
-        let leaders = self.drivers.iter().map(|d| {
-            (
-                &d.name,
-                d.lease.as_ref().map(|lease| (&lease.holder, lease.state)),
-            )
-        });
-        let waits = self.waits.iter().map(|w| {
-            (
-                &w.namespace,
-                &w.pod,
-                &w.pvc,
-                &w.attachment,
-                w.finding.cause,
-                w.stuck,
-            )
-        });
-        format!(
-            "{:?}",
-            (Vec::from_iter(leaders), Vec::from_iter(waits), &self.unread)
-        )
+        let mut text = format!("{:?}", self.unread);
+        for Driver { name, lease } in &self.drivers {
+            let leader = lease.as_ref().map(|lease| (&lease.holder, lease.state));
+            let _ = write!(text, "{:?}", (name, leader));
+        }
+        for row in &self.waits {
+            let subject = (&row.namespace, &row.pod, &row.pvc, &row.attachment);
+            let _ = write!(text, "{:?}", (subject, row.finding.cause, row.stuck));
+        }
+        text
     }
 
     pub fn text(&self) -> String {
         let mut out = self.leaders();
-        if self.waits.is_empty() {
-            let line = if self.unread.is_empty() {
-                &self.all_clear
-            } else {
-                "Nothing waits in what could be read."
-            };
-            let _ = writeln!(out, "{}", printable(line));
-        } else {
-            self.write_waits(&mut out);
-        }
+        out += &match (self.waits.is_empty(), self.unread.is_empty()) {
+            (false, _) => self.waits(),
+            (true, true) => printable(&self.all_clear) + "\n",
+            (true, false) => "Nothing waits in what could be read.\n".into(),
+        };
         if !self.unread.is_empty() {
             out.push_str("\nThis report is incomplete:\n");
         }
@@ -145,15 +82,13 @@ impl Report {
         if self.drivers.is_empty() {
             return String::new();
         }
-        let leases_unread = self.unread.iter().any(|gap| gap.resource == "leases");
+        let no_lease = match self.unread.iter().any(|gap| gap.resource == "leases") {
+            true => "could not be read",
+            false => "none (no attacher, or no leader election)",
+        };
         let rows = self.drivers.iter().map(|driver| {
             let Some(lease) = &driver.lease else {
-                let why = if leases_unread {
-                    "could not be read"
-                } else {
-                    "none (no attacher, or no leader election)"
-                };
-                return [driver.name.clone(), "-".into(), why.into()];
+                return [driver.name.clone(), "-".into(), no_lease.into()];
             };
             let ago = lease.renewed.map_or("never".into(), |time| {
                 age(self.time.duration_since(time)) + " ago"
@@ -163,36 +98,19 @@ impl Report {
                 LeaseState::Expired => format!("EXPIRED, renewed {ago}"),
                 LeaseState::Released => format!("RELEASED {ago}"),
             };
-            [
-                driver.name.clone(),
-                format!(
-                    "{}/{}",
-                    lease.namespace,
-                    lease.holder.as_deref().unwrap_or("-")
-                ),
-                state,
-            ]
+            let holder = lease.holder.as_deref().unwrap_or("-");
+            let leader = format!("{}/{holder}", lease.namespace);
+            [driver.name.clone(), leader, state]
         });
-        table(
-            [["DRIVER", "LEADER", "LEASE"].map(String::from)]
-                .into_iter()
-                .chain(rows),
-        ) + "\n"
+        table(["DRIVER", "LEADER", "LEASE"], rows.collect()) + "\n"
     }
 
     /// Rows with the same next steps share one numbered entry, so one fault reads as one.
-    fn write_waits(&self, out: &mut String) {
-        let mut rows =
-            vec![["POD", "PVC", "NODE", "AGE", "STATE", "NEXT", "CAUSE"].map(String::from)];
+    fn waits(&self) -> String {
         let mut numbers: HashMap<(Cause, &[Step]), usize> = HashMap::new();
-        let mut steps = String::new();
+        let (mut rows, mut steps) = (Vec::new(), String::new());
         for wait in &self.waits {
-            let Finding {
-                cause,
-                message,
-                next,
-                ..
-            } = &wait.finding;
+            let Finding { cause, next, .. } = &wait.finding;
             let unused = numbers.len() + 1;
             let number = *numbers.entry((*cause, next)).or_insert_with(|| {
                 let _ = writeln!(steps, "\n[{unused}] {}", cause.name());
@@ -214,15 +132,12 @@ impl Report {
                 age(self.time.duration_since(wait.since)),
                 if wait.stuck { "STUCK" } else { "waiting" }.into(),
                 format!("[{number}]"),
-                message.clone(),
+                wait.finding.message.clone(),
             ]);
         }
         let stuck = self.waits.iter().filter(|wait| wait.stuck).count();
-        let _ = writeln!(
-            out,
-            "{}{steps}\n{stuck} stuck, {} waiting.",
-            table(rows),
-            self.waits.len() - stuck
-        );
+        let waiting = self.waits.len() - stuck;
+        let heading = ["POD", "PVC", "NODE", "AGE", "STATE", "NEXT", "CAUSE"];
+        table(heading, rows) + &format!("{steps}\n{stuck} stuck, {waiting} waiting.\n")
     }
 }

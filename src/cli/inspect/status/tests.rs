@@ -480,6 +480,27 @@ fn a_detach_that_fails_for_the_attachers_own_trouble_is_not_offered_the_patch() 
 }
 
 #[test]
+fn a_detach_that_waits_for_an_attachment_on_the_same_machine_is_never_offered_the_patch() {
+    let text = |name: &str| {
+        let wait = crate::model::Wait::SameMachine(crate::model::Peer {
+            node: "n2".into(),
+            name: name.into(),
+            uid: "uid".into(),
+        });
+        let case = Case::new().va("n1", failing_detach(&wait.to_string()));
+        let text = case.report().text();
+        assert!(text.contains("Leave this attachment as it is"), "{text}");
+        assert!(
+            !text.contains("patch") && !text.contains("remove"),
+            "{text}"
+        );
+        text
+    };
+    assert!(text("va-n2").contains("kubectl describe volumeattachment va-n2\n"));
+    assert!(!text("--server=https://example.com").contains("kubectl"));
+}
+
+#[test]
 fn no_mount_option_and_no_escape_sequence_is_printed() {
     let case =
         Case::failed("rpc error: code = Internal desc = bad password=hunter2\x1b[2J\n\u{9b}");
@@ -487,7 +508,7 @@ fn no_mount_option_and_no_escape_sequence_is_printed() {
         .pv(json!({"spec": {"mountOptions": ["password=hunter2"]}}))
         .lease("\x1b]0;x\x07", 1)
         .report();
-    for output in [report.text(), text::json(&report).unwrap()] {
+    for output in [report.text(), output::json(&report).unwrap()] {
         assert!(
             output.contains("bad ***") && !output.contains(['\x1b', '\x07', '\u{9b}']),
             "{output}"

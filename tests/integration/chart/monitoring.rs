@@ -1,12 +1,11 @@
 //! The ServiceMonitor and the alert rules.
 
 use std::fs;
-use std::path::{Path, PathBuf};
 use std::process::Command;
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 use serde_json::{Value, json};
-use testbed::programs::on_path;
+use testbed::programs::PROMTOOL;
 use testbed::{Scratch, free_port, http_get};
 
 use super::helm::{Helm, chart, of_kind, values};
@@ -22,20 +21,6 @@ fn monitored(helm: &Helm) -> Result<Vec<Value>> {
     )
 }
 
-/// conda-forge's Prometheus lacks promtool, so a missing one is unpacked from Debian's or Ubuntu's package.
-fn promtool() -> Result<PathBuf> {
-    let cache = Path::new(env!("CARGO_TARGET_TMPDIR"));
-    let promtool = on_path("promtool").unwrap_or_else(|| cache.join("promtool"));
-    if !promtool.exists() {
-        let dir = tempfile::tempdir_in(cache)?;
-        let script = "{ apt-get download promtool || apt-get download prometheus; } && dpkg-deb --extract ./*.deb .";
-        output_of(Command::new("sh").args(["-c", script]).current_dir(&dir))
-            .context("promtool is missing: put it on PATH, or run `apt-get update` so that it can be fetched")?;
-        fs::rename(dir.path().join("usr/bin/promtool"), &promtool)?;
-    }
-    Ok(promtool)
-}
-
 #[test]
 fn the_alerts_pass_their_unit_tests() -> Result<()> {
     let dir = Scratch::new()?;
@@ -49,7 +34,11 @@ fn the_alerts_pass_their_unit_tests() -> Result<()> {
         ["check", "rules", "rules.yaml"],
         ["test", "rules", "alerts.yaml"],
     ] {
-        output_of(Command::new(promtool()?).args(args).current_dir(dir.path()))?;
+        output_of(
+            Command::new(PROMTOOL.find()?)
+                .args(args)
+                .current_dir(dir.path()),
+        )?;
     }
     Ok(())
 }

@@ -6,15 +6,26 @@ use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, ensure};
 
-/// A program, and the conda-forge package that has it.
+/// A program, and where to get it.
 #[derive(Clone, Copy, Debug)]
 pub struct Program {
     pub name: &'static str,
-    pub package: &'static str,
+    source: Source,
 }
 
+#[derive(Clone, Copy, Debug)]
+enum Source {
+    /// A package of conda-forge.
+    Conda(&'static str),
+    /// A package of PyPI, in a Python from conda-forge, and the others that it needs.
+    Pip(&'static str, &'static [&'static str]),
+    /// The first of these Debian packages that exists. It is only unpacked, so no service starts.
+    Debian(&'static [&'static str]),
+}
+
+const PYTHON: &str = "3.13";
 const KUBERNETES: &str = "kubernetes-server=1.34";
 
 pub const ETCD: Program = Program::new("etcd", "etcd");
@@ -23,10 +34,25 @@ pub const CONTROLLER_MANAGER: Program = Program::new("kube-controller-manager", 
 pub const KUBECTL: Program = Program::new("kubectl", "kubernetes-client=1.34");
 pub const HELM: Program = Program::new("helm", "kubernetes-helm");
 pub const SHELLCHECK: Program = Program::new("shellcheck", "shellcheck");
+/// conda-forge's Prometheus lacks it.
+pub const PROMTOOL: Program = Program {
+    name: "promtool",
+    source: Source::Debian(&["promtool", "prometheus"]),
+};
+/// It plays EC2. Google's client comes with it, for [`compute_discovery`].
+pub const MOTO: Program = Program {
+    name: "moto_server",
+    source: Source::Pip(
+        "moto[ec2]==5.2.1",
+        &["flask", "flask-cors", "google-api-python-client==2.204.1"],
+    ),
+};
 
 impl Program {
+    /// A program from this package of conda-forge.
     pub const fn new(name: &'static str, package: &'static str) -> Self {
-        Self { name, package }
+        let source = Source::Conda(package);
+        Self { name, source }
     }
 
     /// Looks in `KUBEBUILDER_ASSETS`, then on `PATH`, then in our cache, installing it there if need be.
@@ -39,61 +65,92 @@ impl Program {
         }
     }
 
-    fn cached(self) -> Result<PathBuf> {
-        let cache = cache_dir()?;
-        let prefix = cache.join(self.package.replace('=', "-"));
+    /// Our own copy, whatever else this machine has.
+    pub fn cached(self) -> Result<PathBuf> {
+        let path = self.prefix()?.join("bin").join(self.name);
+        ensure!(
+            is_executable(&path),
+            "{:?} has no {}",
+            self.source,
+            self.name
+        );
+        Ok(path)
+    }
+
+    /// The folder that it is installed in by now.
+    fn prefix(self) -> Result<PathBuf> {
+        let (cache, name) = (cache_dir()?, self.name);
+        let folder = match self.source {
+            Source::Conda(package) => package.to_owned(),
+            Source::Pip(package, others) => format!("{package}-{}", others.join("-")),
+            Source::Debian(_) => name.to_owned(),
+        };
+        let prefix = cache.join(folder.replace(['=', '[', ']'], "-"));
         let complete = prefix.join(".complete");
         if !complete.exists() {
             fs::create_dir_all(&cache)?;
             let lock = File::create(cache.join("install.lock"))?;
             lock.lock()?;
             if !complete.exists() {
-                self.install(&prefix)?;
+                eprintln!("Installing {name} into {}", prefix.display());
+                self.install(&prefix).with_context(|| {
+                    format!("{name} is missing, and cannot be installed: put it on PATH, or in the folder that KUBEBUILDER_ASSETS names")
+                })?;
                 File::create(complete)?;
             }
         }
-        let path = prefix.join("bin").join(self.name);
-        ensure!(
-            is_executable(&path),
-            "conda-forge's {} has no {}",
-            self.package,
-            self.name
-        );
-        Ok(path)
+        Ok(prefix)
     }
 
     fn install(self, prefix: &Path) -> Result<()> {
-        let Self { name, package } = self;
-        let Some(installer) = ["micromamba", "mamba", "conda"]
-            .into_iter()
-            .find_map(on_path)
-        else {
-            bail!(
-                "{name} is missing: put it on PATH, or in the folder that KUBEBUILDER_ASSETS names.\n\
-                 Or install micromamba, mamba or conda, and it is fetched for you ({package} from conda-forge)."
-            );
-        };
-        eprintln!(
-            "Installing {package} from conda-forge into {}",
-            prefix.display()
-        );
         if prefix.exists() {
             fs::remove_dir_all(prefix).context("cannot remove an interrupted install")?;
         }
-        let output = Command::new(&installer)
-            .args(["create", "--yes", "--quiet", "--override-channels"])
-            .args(["--channel", "conda-forge", "--prefix"])
-            .arg(prefix)
-            .arg(package)
-            .output()?;
-        ensure!(
-            output.status.success(),
-            "{} could not install {package}:\n{}",
-            installer.display(),
-            String::from_utf8_lossy(&output.stderr)
-        );
-        Ok(())
+        match self.source {
+            Source::Conda(package) => conda(prefix, &[package]),
+            Source::Pip(package, others) => {
+                conda(prefix, &[&format!("python={PYTHON}"), "pip"])?;
+                let mut pip = Command::new(prefix.join("bin/python"));
+                run(pip.args(["-m", "pip", "install", package]).args(others))
+            }
+            Source::Debian(packages) => {
+                fs::create_dir_all(prefix)?;
+                let script = r#"for package; do apt-get download "$package" && break; done &&
+                    dpkg-deb --extract ./*.deb . && rm ./*.deb && ln -s usr/bin bin"#;
+                let mut shell = Command::new("sh");
+                shell.args(["-c", script, "sh"]).args(packages);
+                run(shell.current_dir(prefix)).context("apt may need `apt-get update`")
+            }
+        }
     }
+}
+
+fn conda(prefix: &Path, packages: &[&str]) -> Result<()> {
+    let installer = (["micromamba", "mamba", "conda"].into_iter())
+        .find_map(on_path)
+        .context("with micromamba, mamba or conda on PATH, it is fetched from conda-forge")?;
+    run(Command::new(installer)
+        .args(["create", "--yes", "--quiet", "--override-channels"])
+        .args(["--channel", "conda-forge", "--prefix"])
+        .arg(prefix)
+        .args(packages))
+}
+
+fn run(command: &mut Command) -> Result<()> {
+    let output = command.output()?;
+    let errors = String::from_utf8_lossy(&output.stderr);
+    ensure!(output.status.success(), "{command:?} failed:\n{errors}");
+    Ok(())
+}
+
+/// The reference of the Compute API, which Google's client for Python carries.
+pub fn compute_discovery() -> Result<PathBuf> {
+    let client = format!("lib/python{PYTHON}/site-packages/googleapiclient");
+    let documents = MOTO
+        .prefix()?
+        .join(client)
+        .join("discovery_cache/documents");
+    Ok(documents.join("compute.v1.json"))
 }
 
 /// The program of this name on `PATH`.

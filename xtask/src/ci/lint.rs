@@ -1,6 +1,6 @@
 //! rustfmt, clippy, shellcheck and cargo-deny.
 
-use std::fs::{self, File};
+use std::fs::File;
 use std::io::Read;
 use std::path::{Path, PathBuf};
 use std::process::Command;
@@ -15,7 +15,7 @@ pub fn run() -> Result<()> {
     check("rustfmt", cargo().args(["fmt", "--all", "--check"]))?;
     check(
         "shellcheck",
-        Command::new(SHELLCHECK.find()?).args(scripts(workspace())?),
+        Command::new(SHELLCHECK.find()?).args(scripts()?),
     )?;
     // Not the advisories: they need the network, and would fail a commit that changed nothing.
     check(
@@ -42,7 +42,7 @@ pub fn run() -> Result<()> {
 }
 
 fn check(name: &str, command: &mut Command) -> Result<()> {
-    super::heading(name);
+    println!("\n==> {name}");
     let status = command
         .status()
         .with_context(|| format!("cannot start {name}"))?;
@@ -50,15 +50,11 @@ fn check(name: &str, command: &mut Command) -> Result<()> {
     Ok(())
 }
 
-/// The shell scripts below `dir`, known by their first line.
-fn scripts(dir: &Path) -> Result<Vec<PathBuf>> {
+/// The shell scripts, known by their first line.
+fn scripts() -> Result<Vec<PathBuf>> {
     let mut found = Vec::new();
-    for entry in fs::read_dir(dir)? {
-        let entry = entry?;
-        let (path, kind) = (entry.path(), entry.file_type()?);
-        if kind.is_dir() && !path.ends_with(".git") && !path.ends_with("target") {
-            found.extend(scripts(&path)?);
-        } else if kind.is_file() && is_shell_script(&path)? {
+    for path in super::files::below(workspace())? {
+        if is_shell_script(&path)? {
             found.push(path);
         }
     }

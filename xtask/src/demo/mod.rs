@@ -1,4 +1,8 @@
 //! `cargo demo`: the real binary at work on a real API server.
+//!
+//! ```text
+//! a control plane, the sidecar and a driver (mock or disk) ─▶ attach, detach ─▶ changes prints each
+//! ```
 
 mod changes;
 mod disk;

@@ -1,4 +1,8 @@
 //! `cargo xtask image`: an image of one static binary and a CA bundle, made without a container engine.
+//!
+//! ```text
+//! binary: a static build ─▶ archive: its layer, config and manifest in an OCI tar file
+//! ```
 
 mod archive;
 mod binary;

@@ -4,6 +4,7 @@
 
 mod contestant;
 mod floor;
+mod hostile;
 mod plot;
 mod results;
 mod schedule;
@@ -37,7 +38,7 @@ pub struct Args {
     /// Volumes in a burst. A big cluster has ten times as many, and scale a hundred times
     #[arg(long, default_value_t = 1000, value_parser = clap::value_parser!(u16).range(1..))]
     count: u16,
-    /// Seconds after which a peer's run beside others is cut off
+    /// Seconds after which a peer's run beside others is cut off; on a hostile back end, thrice that
     #[arg(long, value_name = "SECONDS", default_value_t = 45)]
     time_cap: u16,
     /// Measure this binary, in place of a release build

@@ -1,12 +1,15 @@
 //! The main results as bar charts in one SVG.
 
 use super::contestant::Contestant;
+use super::hostile::Hostile;
 use super::results::{Case, Metric, Results, Summary, rounded};
 
-const PANELS: [(Case, Metric); 10] = [
+const PANELS: [(Case, Metric); 12] = [
     (Case::Burst, Metric::AttachRate),
     (Case::Cloud, Metric::AttachRate),
     (Case::SmallBackend, Metric::AttachSeconds),
+    (Case::Hostile(Hostile::Throttled), Metric::AttachSeconds),
+    (Case::Hostile(Hostile::NodeLocked), Metric::AttachSeconds),
     (Case::SickNodes(5), Metric::P99Ms),
     (Case::Quiet, Metric::MedianMs),
     (Case::Burst, Metric::CpuMsPerCycle),

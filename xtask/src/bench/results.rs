@@ -6,6 +6,7 @@ use std::fmt::{self, Display, Formatter};
 use serde_json::{Value, json};
 
 use super::contestant::Contestant;
+use super::hostile::Hostile;
 
 /// A workload, or one variant of it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -14,6 +15,7 @@ pub enum Case {
     Cloud,
     EbsCaps,
     SmallBackend,
+    Hostile(Hostile),
     SickNodes(usize),
     Quiet,
     BigCluster,
@@ -32,6 +34,7 @@ impl Display for Case {
             Self::Cloud => write!(f, "cloud"),
             Self::EbsCaps => write!(f, "ebs_caps"),
             Self::SmallBackend => write!(f, "small_backend"),
+            Self::Hostile(kind) => write!(f, "{}", kind.name()),
             Self::SickNodes(count) => write!(f, "sick_node, {count} sick"),
             Self::Quiet => write!(f, "quiet"),
             Self::BigCluster => write!(f, "big_cluster"),
@@ -54,6 +57,7 @@ pub enum Metric {
     RequestsPerCycle,
     PeakCalls,
     Refused,
+    Crashes,
     MedianMs,
     P99Ms,
     FirstAttachSeconds,
@@ -76,6 +80,7 @@ impl Metric {
             Self::RequestsPerCycle => "requests a cycle",
             Self::PeakCalls => "most calls at once",
             Self::Refused => "calls refused or repeated",
+            Self::Crashes => "crashes of the driver",
             Self::MedianMs => "median wait, ms",
             Self::P99Ms => "p99 wait, ms",
             Self::FirstAttachSeconds => "start to first attach, s",

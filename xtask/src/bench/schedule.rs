@@ -11,6 +11,7 @@ use futures::future::join_all;
 use super::Bench;
 use super::contestant::Contestant::{self, Floor, Ours, Shipped, Tuned};
 use super::contestant::stripped_mib;
+use super::hostile::Hostile::{Fragile, NodeLocked, Throttled};
 use super::results::{Case, Figures, Metric, rounded};
 use super::tracker::Tracker;
 use super::workloads::{self, EBS_FLAGS, Run, VOLUMES_PER_SICK_NODE, Workload};
@@ -23,7 +24,7 @@ const OTHER_DRIVER: &str = "other.example.com";
 
 /// Runs that share the API server, each under its own driver name. Runs whose waits are compared
 /// have the same neighbours, and none that writes in bursts.
-const SIDE_BY_SIDE: [&[(Workload, Case, Contestant)]; 4] = [
+const SIDE_BY_SIDE: [&[(Workload, Case, Contestant)]; 5] = [
     &[
         (Workload::Quiet, Case::Quiet, Ours),
         (Workload::Quiet, Case::Quiet, Tuned),
@@ -50,6 +51,17 @@ const SIDE_BY_SIDE: [&[(Workload, Case, Contestant)]; 4] = [
         (Workload::EbsCaps, Case::EbsCaps, Shipped),
         (Workload::SickNode, Case::SickNodes(1), Shipped),
         (Workload::SickNode, Case::SickNodes(5), Shipped),
+    ],
+    &[
+        (Workload::Throttled, Case::Hostile(Throttled), Ours),
+        (Workload::Throttled, Case::Hostile(Throttled), Tuned),
+        (Workload::Throttled, Case::Hostile(Throttled), Shipped),
+        (Workload::NodeLocked, Case::Hostile(NodeLocked), Ours),
+        (Workload::NodeLocked, Case::Hostile(NodeLocked), Tuned),
+        (Workload::NodeLocked, Case::Hostile(NodeLocked), Shipped),
+        (Workload::Fragile, Case::Hostile(Fragile), Ours),
+        (Workload::Fragile, Case::Hostile(Fragile), Tuned),
+        (Workload::Fragile, Case::Hostile(Fragile), Shipped),
     ],
 ];
 /// Between the starts of neighbours. It keeps their trickles out of step.
@@ -186,6 +198,7 @@ impl<'a> Lane<'a> {
             Case::Quiet => (40, 1, 0),
             Case::SickNodes(sick_nodes) => (40, 20, sick_nodes),
             Case::SmallBackend => (300, NODES, 0),
+            Case::Hostile(kind) => (kind.volumes_and_nodes().0, kind.volumes_and_nodes().1, 0),
             Case::EbsCaps => (100, NODES, 0),
             _ => (SHIPPED_VOLUMES, NODES, 0),
         };
@@ -212,6 +225,7 @@ impl<'a> Lane<'a> {
             Case::Quiet => run.quiet(&self.volumes).await,
             Case::SickNodes(_) => run.sick_nodes(&self.volumes, &self.sick).await,
             Case::SmallBackend => run.small_backend(&self.volumes).await,
+            Case::Hostile(kind) => run.hostile(kind, &self.volumes).await,
             Case::Cloud | Case::EbsCaps => run.cloud(&self.volumes).await,
             _ => run.cycle(&self.volumes).await,
         }

@@ -2,6 +2,7 @@
 
 use super::contestant::Contestant::{self, Ours, Shipped, Tuned};
 use super::contestant::TUNED_FLAGS;
+use super::hostile::TIME_CAPS;
 use super::results::{Metric, Summary};
 use super::workloads::EBS_FLAGS;
 use super::{Bench, targets};
@@ -61,7 +62,7 @@ pub fn render(bench: &Bench) -> String {
          - Tuned is `{}`. ebs_caps is cloud with `{}` for both binaries.\n\
          - Where the row `volumes` differs, a slow run had fewer, and only rates are compared.\n\
          - burst and cloud, but for the peer as shipped, and the big clusters run alone. The rest run side by side.\n\
-         - `>` marks a lower bound: beside others, a peer is cut off after {} s.\n{}",
+         - `>` marks a lower bound: beside others, a peer is cut off after {} s, or {} s on a hostile back end.\n{}",
         markdown(&figures),
         markdown(&verdicts),
         bench.setting,
@@ -69,6 +70,7 @@ pub fn render(bench: &Bench) -> String {
         TUNED_FLAGS.join(" "),
         EBS_FLAGS.join(" "),
         bench.time_cap.as_secs(),
+        (TIME_CAPS * bench.time_cap).as_secs(),
         failures.collect::<String>(),
     )
 }

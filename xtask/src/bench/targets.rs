@@ -1,8 +1,9 @@
 //! What the attacher is meant to reach, with no flags.
 
 use super::contestant::Contestant::{Floor, Ours, Shipped, Tuned};
+use super::hostile::Hostile::{Fragile, NodeLocked, Throttled};
 use super::results::{Case, Metric::*, Results, Summary, rounded};
-use super::workloads::{CLOUD_CALL, small_backend_seconds};
+use super::workloads::small_backend_seconds;
 
 #[derive(Clone, Copy)]
 enum Limit {
@@ -32,6 +33,10 @@ pub fn judge(results: &Results) -> Vec<Verdict> {
         |a, b| a - b,
     );
     let best = small_backend_seconds(ours(SmallBackend, Volumes).map_or(0.0, |count| count.middle));
+    let [throttled, node_locked, fragile] = [Throttled, NodeLocked, Fragile].map(Hostile);
+    let best_on = |kind: super::hostile::Hostile| {
+        kind.best_seconds(ours(Hostile(kind), Volumes).map_or(0.0, |count| count.middle))
+    };
     let scale = |ours, other| Scale { ours, other };
     let (base, crowded, tenfold) = (scale(1, 1), scale(1, 10), scale(10, 10));
 
@@ -41,11 +46,18 @@ pub fn judge(results: &Results) -> Vec<Verdict> {
         (Burst, "time ÷ floor", AtMost(1.15), against(Burst, CycleSeconds, Floor)),
         (Burst, "CPU ÷ tuned", AtMost(0.25), against(Burst, CpuMsPerCycle, Tuned)),
         (Burst, "requests a cycle", AtMost(4.0), ours(Burst, RequestsPerCycle)),
-        (Cloud, "cold (attach): seconds behind tuned", AtMost(3.0 * CLOUD_CALL.as_secs_f64()), cold_lag),
+        (Cloud, "cold (attach): seconds behind tuned", AtMost(7.0), cold_lag),
         (Cloud, "warm (detach): time ÷ tuned", AtMost(1.1), against(Cloud, DetachSeconds, Tuned)),
         (Cloud, "attach rate ÷ as shipped", AtLeast(40.0), against(Cloud, AttachRate, Shipped)),
         (SmallBackend, "seconds, 1.25 × the back end's best", AtMost(1.25 * best), ours(SmallBackend, AttachSeconds)),
         (SmallBackend, "calls refused or repeated", Under(30.0), ours(SmallBackend, Refused)),
+        (throttled, "seconds, 1.5 × the back end's best", AtMost(1.5 * best_on(Throttled)), ours(throttled, AttachSeconds)),
+        (throttled, "time ÷ as shipped", AtMost(1.0), against(throttled, AttachSeconds, Shipped)),
+        (node_locked, "seconds, 1.5 × the back end's best", AtMost(1.5 * best_on(NodeLocked)), ours(node_locked, AttachSeconds)),
+        (node_locked, "time ÷ as shipped", AtMost(1.0), against(node_locked, AttachSeconds, Shipped)),
+        (fragile, "seconds, 2 × the back end's best", AtMost(2.0 * best_on(Fragile)), ours(fragile, AttachSeconds)),
+        (fragile, "time ÷ as shipped", AtMost(1.0), against(fragile, AttachSeconds, Shipped)),
+        (fragile, "crashes of the driver", AtMost(1.0), ours(fragile, Crashes)),
         (SickNodes(1), "healthy p99 ÷ none sick", Under(2.0), across(SickNodes(1), SickNodes(0), P99Ms)),
         (SickNodes(5), "healthy p99 ÷ none sick", Under(2.0), across(SickNodes(5), SickNodes(0), P99Ms)),
         (Quiet, "median ÷ as shipped", Under(1.0), against(Quiet, MedianMs, Shipped)),

@@ -18,7 +18,7 @@ use super::results::{Figures, Metric, Sample};
 use super::tracker::{Life, Tracker};
 use super::world::{Attacher, PATIENCE, Placement, Wait, World, each};
 
-pub const CLOUD_CALL: Duration = Duration::from_secs(2);
+const CLOUD_CALL: Duration = Duration::from_secs(2);
 pub const EBS_FLAGS: [&str; 2] = ["--worker-threads=100", "--kube-api-qps=20"];
 pub const VOLUMES_PER_SICK_NODE: usize = 30;
 const SMALL_BACKEND_SLOTS: usize = 8;
@@ -36,6 +36,12 @@ pub enum Workload {
     EbsCaps,
     /// 300 volumes on a back end that serves 8 calls of 0.5 s at a time and queues 24
     SmallBackend,
+    /// 150 volumes on a back end that takes 3 calls of 1 s a second, and answers UNKNOWN to more
+    Throttled,
+    /// 120 volumes on 12 machines, each of which takes one call of 2 s at a time and aborts more
+    NodeLocked,
+    /// 150 volumes at 4 s a call, on a driver that dies of more than 25 calls at once
+    Fragile,
     /// 40 volumes trickle in, while 30 calls hang on each of 0, 1 or 5 other nodes
     SickNode,
     /// 40 attaches, one at a time, with an instant driver
@@ -49,11 +55,14 @@ pub enum Workload {
 }
 
 impl Workload {
-    pub const USUAL: [Self; 8] = [
+    pub const USUAL: [Self; 11] = [
         Self::Burst,
         Self::Cloud,
         Self::EbsCaps,
         Self::SmallBackend,
+        Self::Throttled,
+        Self::NodeLocked,
+        Self::Fragile,
         Self::SickNode,
         Self::Quiet,
         Self::BigCluster,
@@ -84,7 +93,7 @@ impl Run<'_> {
         }
     }
 
-    async fn attach(&self, placements: &[Placement]) -> Result<()> {
+    pub async fn attach(&self, placements: &[Placement]) -> Result<()> {
         each(placements, async |placement| {
             self.world.attach(self.tracker, placement).await
         })
@@ -180,6 +189,17 @@ impl Run<'_> {
         let (start, wait) = (Instant::now(), self.wait(self.time_cap));
         self.attach(placements).await?;
         let end = wait.all(placements, |life| life.attached).await?;
+        Ok(self.attach_figures(placements, start, end.ok_or(wait.deadline)))
+    }
+
+    /// `end` is the last attach, or else the time at which the run was cut off.
+    pub fn attach_figures(
+        &self,
+        placements: &[Placement],
+        start: Instant,
+        end: Result<Instant, Instant>,
+    ) -> Figures {
+        let driver = &self.attacher.driver;
         let served = |p: &&Placement| {
             driver.is_attached(&format!("vol-{}", p.name), &format!("id-{}", p.node))
         };
@@ -190,18 +210,18 @@ impl Run<'_> {
             .saturating_sub(attached + driver.in_flight());
         let so_far = |value| Sample {
             value,
-            capped: end.is_none(),
+            capped: end.is_err(),
         };
-        Ok(vec![
+        vec![
             (Metric::Volumes, placements.len().into()),
             (Metric::Attached, attached.into()),
             (
                 Metric::AttachSeconds,
-                so_far((end.unwrap_or(wait.deadline) - start).as_secs_f64()),
+                so_far((end.unwrap_or_else(|cut_off| cut_off) - start).as_secs_f64()),
             ),
             (Metric::Refused, so_far(refused as f64)),
             (Metric::PeakCalls, driver.peak().into()),
-        ])
+        ]
     }
 
     pub async fn sick_nodes(&self, healthy: &[Placement], sick: &[Placement]) -> Result<Figures> {

@@ -212,7 +212,8 @@ impl<'a> World<'a> {
             process,
             driver,
             started,
-            _scratch: scratch,
+            sidecar,
+            scratch,
         })
     }
 }
@@ -222,7 +223,18 @@ pub struct Attacher {
     pub process: Process,
     pub driver: Driver,
     pub started: Instant,
-    _scratch: Scratch,
+    sidecar: Sidecar,
+    scratch: Scratch,
+}
+
+impl Attacher {
+    /// As a kubelet would, but with no backoff.
+    pub fn restart_if_ended(&mut self) -> Result<()> {
+        if self.process.exit_status().is_some() {
+            self.process = self.sidecar.spawn(&self.scratch.join("attacher.log"))?;
+        }
+        Ok(())
+    }
 }
 
 /// Waiting for attachments to reach a point in their lives.

@@ -11,7 +11,7 @@ use tracing::{info, warn};
 use super::{Context, Measurement, Tasks, task::Phase};
 use crate::{
     model::{Direction, WaitReason},
-    workqueue::LimitReason,
+    workqueue::{LimitReason, Limits},
 };
 
 const MEASURE_EVERY: Duration = Duration::from_secs(1);
@@ -24,8 +24,7 @@ pub(crate) struct Stats {
     pub waiting: [BTreeMap<&'static str, i64>; 2],
     pub oldest: [Duration; 2],
     pub calls_in_flight: usize,
-    pub call_limit: usize,
-    pub call_limit_reason: LimitReason,
+    pub call_limits: Limits,
     pub request_limit: usize,
     /// Each flag that caps the work, and whether work waits for it.
     pub flags: [(&'static str, bool); 2],
@@ -44,7 +43,7 @@ pub(super) struct Backlog {
     logged: Instant,
     flags_logged: [Option<Instant>; 2],
     /// Of calls and of requests, as last logged.
-    limits: Option<(usize, usize)>,
+    limits: Option<(Limits, usize)>,
 }
 
 impl Backlog {
@@ -93,15 +92,24 @@ impl Backlog {
     }
 
     fn log_limits(&mut self, stats: &Stats) {
-        let (calls, requests) = (stats.call_limit, stats.request_limit);
+        let (calls, requests) = (stats.call_limits, stats.request_limit);
         let (logged_calls, logged_requests) = self.limits.get_or_insert((calls, requests));
-        // The limit wavers under load, and only a real move is news.
-        if calls.abs_diff(*logged_calls) * 4 >= *logged_calls {
-            let (was, reason) = (
-                std::mem::replace(logged_calls, calls),
-                stats.call_limit_reason.label(),
+        if is_news(&calls, logged_calls) {
+            let was = std::mem::replace(logged_calls, calls).calls;
+            let [attach_pace, detach_pace] =
+                calls.paces.map(|pace| pace.map(|it| format!("{it:.1}/s")));
+            info!(
+                limit = calls.calls,
+                was,
+                reason = calls.reason.label(),
+                attach_window = calls.windows[Direction::Attach as usize],
+                detach_window = calls.windows[Direction::Detach as usize],
+                attach_pace,
+                detach_pace,
+                node_cap = calls.node_cap,
+                narrower_nodes = calls.narrower_nodes,
+                "The limit on calls changed"
             );
-            info!(limit = calls, was, reason, "The limit on calls changed");
         }
         if requests < std::mem::replace(logged_requests, requests) {
             warn!(
@@ -123,6 +131,23 @@ impl Backlog {
             }
         }
     }
+}
+
+/// Limits waver under load, and only a real move is news.
+fn is_news(now: &Limits, logged: &Limits) -> bool {
+    let has_moved = |now: usize, was: usize| now.abs_diff(was) * 4 >= was.max(8);
+    let kind = |it: &Limits| {
+        let trouble =
+            Some(it.reason).filter(|it| matches!(it, LimitReason::Outage | LimitReason::Crash));
+        (it.paces.map(|pace| pace.is_some()), it.node_cap, trouble)
+    };
+    has_moved(now.calls, logged.calls)
+        || now
+            .windows
+            .into_iter()
+            .zip(logged.windows)
+            .any(|(now, was)| has_moved(now, was))
+        || kind(now) != kind(logged)
 }
 
 impl Stats {
@@ -147,8 +172,7 @@ impl Stats {
             waiting,
             oldest,
             calls_in_flight: cx.calls.in_flight(),
-            call_limit: cx.calls.limit().get(),
-            call_limit_reason: cx.calls.limit().reason(),
+            call_limits: cx.calls.limits(cx.now),
             request_limit: cx.requests.bound(),
             flags: [
                 ("worker-threads", cx.calls.is_capped()),

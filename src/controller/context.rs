@@ -10,7 +10,7 @@ use crate::{
     handler::{self, Handler, Lesson},
     informer::Cache,
     model::{ApiError, Capabilities, ErrorKind, EventReason, Name, Request, Subject},
-    workqueue::{Calls, Class, Requests, Slot, Timers},
+    workqueue::{Calls, Class, Requests, Settings, Slot, Timers},
 };
 
 /// What can wait for a turn or a time.
@@ -50,7 +50,7 @@ impl Context {
             cache: Cache::new(driver),
             handler: handler::for_driver(capabilities),
             requests: Requests::new(config.api_rate, now.instant),
-            calls: Calls::new(config.call_cap, config.timeout),
+            calls: Calls::new(Settings::from(&*config), now.instant),
             timers: Timers::default(),
             events: Events::new(now.instant),
             effects: VecDeque::new(),

@@ -37,7 +37,10 @@ impl Drift {
             return schedule(cx);
         }
         self.is_listing = true;
-        let search = Search::new(&cx.cache, |name| tasks.progress(name));
+        let mut search = Search::new(&cx.cache, |name| tasks.progress(name));
+        tasks
+            .failing()
+            .for_each(|name| search.add_failing(&cx.cache, name));
         cx.effects.push_back(Effect::ListVolumes(search));
     }
 
@@ -57,10 +60,12 @@ impl Drift {
             return;
         }
         schedule(cx);
-        let findings = match search {
-            Ok(search) => search.finish(&cx.cache, |name| tasks.progress(name)),
+        let mut search = match search {
+            Ok(search) => search,
             Err(error) => return warn!(err = %error, "The listing broke off, so it shows nothing"),
         };
+        tasks.revisit(cx, search.take_done(), true);
+        let findings = search.finish(&cx.cache, |name| tasks.progress(name));
         debug!(missing = findings.len(), "Listed the driver's volumes");
         self.listings += 1;
         let mut earlier = std::mem::take(&mut self.paces);

@@ -204,6 +204,9 @@ impl Controller {
             info!(handler = cx.handler.name(), "Chose the handler");
             self.lists.handler_changed(cx);
             cx.timers.set(&Job::Resync, Some(cx.now));
+            cx.calls.driver_returned(cx.now);
+        } else if self.cx.role.driver().is_some() {
+            self.cx.calls.driver_left(self.cx.now);
         }
         self.cx.role.driver_changed(capabilities, self.cx.now);
         self.review_role();
@@ -252,11 +255,14 @@ impl Controller {
                 Job::Listing => self.drift.start_listing(cx, tasks),
                 Job::Resync => tasks.resync(cx),
                 Job::Tidy => {
-                    cx.calls.prune();
+                    cx.calls.prune(cx.now);
                     cx.events.prune(cx.now);
                     cx.timers.set(&job, Some(cx.now + TIDY_EVERY));
                 }
             }
+        }
+        while let Some(name) = cx.calls.next_woken(cx.now) {
+            tasks.revisit(cx, [name], true);
         }
         // Either queue can hand a job to the other.
         loop {

@@ -19,22 +19,15 @@ const FREE_API_FAILURES: u32 = 1;
 pub(super) struct Retry {
     /// When the backoff ends, and what it is for.
     due: Option<(Instant, WaitReason)>,
+    /// For all but the driver's refusals, whose retries the work queue times.
     backoff: Backoff,
     pub api: ApiRetry,
-    has_failed: bool,
-    meanwhile: Meanwhile,
+    /// It was woken while a step was in flight, which cuts that step's backoff short.
+    was_woken: bool,
     /// Writes in a row that found the object changed.
     rejections: u32,
     /// Steps since the last pause, to catch a write that something keeps undoing.
     steps: u32,
-}
-
-/// What happened while a step was in flight, and would have cut its failure's backoff short.
-#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-enum Meanwhile {
-    Nothing,
-    RoomMade,
-    Woken,
 }
 
 /// For requests that fail.
@@ -49,8 +42,7 @@ impl Retry {
             due: None,
             backoff: Backoff::new(config.retry_start, config.retry_max),
             api: ApiRetry::default(),
-            has_failed: false,
-            meanwhile: Meanwhile::Nothing,
+            was_woken: false,
             rejections: 0,
             steps: 0,
         }
@@ -64,10 +56,6 @@ impl Retry {
         self.due.map(|(_, reason)| reason)
     }
 
-    pub fn has_failed(&self) -> bool {
-        self.has_failed
-    }
-
     pub fn is_backing_off(&mut self, now: Instant) -> bool {
         self.due.take_if(|(at, _)| *at <= now);
         self.due.is_some()
@@ -75,34 +63,22 @@ impl Retry {
 
     /// Cuts the backoff short, since what caused the failure may have changed.
     pub fn wake(&mut self) {
-        (self.due, self.meanwhile) = (None, Meanwhile::Woken);
-    }
-
-    /// A disk has left the task's node. Says whether the task was waiting for that.
-    pub fn room_made(&mut self) -> bool {
-        self.meanwhile = self.meanwhile.max(Meanwhile::RoomMade);
-        self.reason() == Some(WaitReason::NodeFull)
+        (self.due, self.was_woken) = (None, true);
     }
 
     /// A call or the read of its Secret starts, and so takes every change so far into account.
     pub fn try_started(&mut self) {
-        self.meanwhile = Meanwhile::Nothing;
+        self.was_woken = false;
     }
 
-    /// Gives the length of the backoff.
-    pub fn failed(&mut self, failure: &Failure, now: Instant) -> Duration {
-        let is_outdated = match std::mem::replace(&mut self.meanwhile, Meanwhile::Nothing) {
-            // A failure that needs no call has already taken every change into account.
-            Meanwhile::Woken => failure.code.is_some(),
-            Meanwhile::RoomMade => failure.reason == WaitReason::NodeFull,
-            Meanwhile::Nothing => false,
+    /// Gives the length of the backoff, which is `delay` if the work queue has set one.
+    pub fn failed(&mut self, failure: &Failure, delay: Option<Duration>, now: Instant) -> Duration {
+        // A failure that needs no call has already taken every change into account.
+        let delay = match std::mem::take(&mut self.was_woken) && failure.code.is_some() {
+            true => Duration::ZERO,
+            false => delay.unwrap_or_else(|| self.backoff.next_delay()),
         };
-        let delay = if is_outdated {
-            Duration::ZERO
-        } else {
-            self.backoff.next_delay()
-        };
-        (self.due, self.has_failed) = (Some((now + delay, failure.reason)), true);
+        self.due = Some((now + delay, failure.reason));
         delay
     }
 

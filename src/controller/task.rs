@@ -20,7 +20,7 @@ use crate::{
         ApiError, Attachment, Call, CallError, Direction, ErrorKind, EventReason, Name,
         PublishContext, Reply, Subject, Wait, WaitReason, Write,
     },
-    workqueue::{CallSpec, Class, Lane},
+    workqueue::{CallSpec, Class, Lane, NextTry},
 };
 
 /// It belongs to one object in one direction, and so does its backoff.
@@ -128,10 +128,10 @@ impl Task {
     pub fn call_spec(&self, call: &Call) -> CallSpec {
         CallSpec {
             lane: self.lane.clone(),
-            retry: self.retry.has_failed(),
             handle: call.handle.clone(),
             node_id: call.node_id.clone(),
             multi_node: call.is_multi_node(),
+            is_repair: self.progress.repair.is_some(),
         }
     }
 
@@ -279,6 +279,7 @@ impl Task {
         cx: &mut Context,
         call: Call,
         answer: Result<PublishContext, CallError>,
+        next_try: Option<NextTry>,
     ) {
         match &answer {
             Err(error) if error.unreached => {
@@ -292,18 +293,31 @@ impl Task {
         }
         self.report.end_wait_if(|_| true);
         if let Err(failure) = self.progress.call_ended(call, answer) {
-            self.fail(cx, failure);
+            self.back_off(cx, failure, next_try);
         }
     }
 
     /// Backs off, and tells of it at once.
     pub fn fail(&mut self, cx: &mut Context, failure: Failure) {
-        let delay = self.retry.failed(&failure, cx.now);
-        self.report.failed();
+        self.back_off(cx, failure, None);
+    }
+
+    fn back_off(&mut self, cx: &mut Context, failure: Failure, next_try: Option<NextTry>) {
+        let delay = self
+            .retry
+            .failed(&failure, next_try.map(|it| it.after), cx.now);
         self.progress.failed();
         self.pause();
         cx.measure(Measurement::Retried(Queue::Attachments));
+        if next_try.is_some_and(|it| it.is_quiet) {
+            return debug!(
+                attachment = &*self.name,
+                err = failure.message,
+                "A call failed, perhaps of our own load"
+            );
+        }
 
+        self.report.failed();
         let (outcome, reason, code) = match self.lane.direction {
             Direction::Attach => ("Attach failed", EventReason::AttachFailed, failure.code),
             Direction::Detach => ("Detach failed", EventReason::DetachFailed, None),

@@ -47,6 +47,20 @@ impl Tasks {
         self.tasks.get(name).map(|task| &task.progress)
     }
 
+    /// Those that back off after a failure of their own.
+    pub fn failing(&self) -> impl Iterator<Item = &Name> {
+        let is_failing = |task: &Task| {
+            matches!(
+                task.retry.reason(),
+                Some(WaitReason::Retry | WaitReason::NodeFull)
+            )
+        };
+        self.tasks
+            .iter()
+            .filter(move |(_, task)| is_failing(task))
+            .map(|(name, _)| name)
+    }
+
     /// Whether a result of the driver's waits for the API server.
     pub fn owe_a_write(&self) -> bool {
         let owes =
@@ -224,7 +238,7 @@ impl Tasks {
             Some(Action::Call(call)) => {
                 task.phase.queue(Pool::Calls, cx.now);
                 cx.requests.remove(&job);
-                cx.calls.push(name, task.call_spec(&call));
+                cx.calls.push(name, task.call_spec(&call), cx.now);
             }
             Some(action) => {
                 task.phase.queue(Pool::Requests, cx.now);
@@ -296,7 +310,7 @@ impl Tasks {
                 (task, call)
             }
             (_, action) => {
-                cx.calls.finish(id, Verdict::Other, cx.now);
+                cx.calls.finish(id, Verdict::Void, cx.now);
                 return self.line_up(cx, name, action);
             }
         };
@@ -395,32 +409,18 @@ impl Tasks {
             call,
         } = called;
         cx.in_flight -= 1;
-        let is_our_overlap = cx.calls.finish(id, verdict(answer.as_ref().err()), cx.now);
-        match (&answer, lane.direction) {
-            (Err(error), _) => cx.role.call_failed(error, cx.now),
-            (Ok(_), Direction::Detach) => self.room_made(cx, &lane.node),
-            (Ok(_), Direction::Attach) => {}
+        let verdict = verdict(lane.direction, answer.as_ref().err());
+        let next_try = cx.calls.finish(id, verdict, cx.now);
+        if let Err(error) = &answer {
+            cx.role.call_failed(error, cx.now);
         }
         if lane.direction == Direction::Attach {
             let refused = answer.as_ref().is_err_and(CallError::is_unknown_target);
             cx.learn(&name, &uid, Lesson::PublishEnded { refused });
         }
-        match self.end_step(cx, &name, &uid) {
-            Some(task) if is_our_overlap => task.report.end_wait_if(|_| true),
-            Some(task) => task.call_ended(cx, call, answer),
-            None => {}
+        if let Some(task) = self.end_step(cx, &name, &uid) {
+            task.call_ended(cx, call, answer, next_try);
         }
-    }
-
-    /// Wakes the attaches that this node refused as full.
-    fn room_made(&mut self, cx: &mut Context, node: &Name) {
-        let mut refused = owned(self.by_node.get(node));
-        refused.retain(|name| {
-            self.tasks
-                .get_mut(name)
-                .is_some_and(|it| it.retry.room_made())
-        });
-        self.revisit(cx, refused, true);
     }
 
     /// The task that started a step, if it still stands.
@@ -468,6 +468,7 @@ impl Tasks {
         self.line_up(cx, name, None);
         if let Some(task) = self.tasks.remove(name) {
             cx.timers.set(&Job::Attachment(name.clone()), None);
+            cx.calls.forget(name, cx.now);
             self.by_node.remove(&task.lane.node, name);
         }
     }
@@ -479,12 +480,21 @@ impl Tasks {
 }
 
 /// What an answer says of the driver's load.
-fn verdict(error: Option<&CallError>) -> Verdict {
-    match error.map(|error| (error.code, error.unreached)) {
-        None => Verdict::Succeeded,
-        Some((Code::Unavailable | Code::DeadlineExceeded, false)) => Verdict::Overloaded,
-        Some((Code::Aborted, false)) => Verdict::Aborted,
-        Some(_) => Verdict::Other,
+fn verdict(direction: Direction, error: Option<&CallError>) -> Verdict {
+    let Some(error) = error else {
+        return Verdict::Succeeded;
+    };
+    match error.code {
+        _ if error.unreached => Verdict::Void,
+        // Whether that is a failure depends on what the attachment's other node IDs answer.
+        _ if direction == Direction::Detach && error.is_unknown_target() => Verdict::Void,
+        Code::DeadlineExceeded => Verdict::TimedOut,
+        Code::Aborted => Verdict::Aborted,
+        Code::ResourceExhausted => Verdict::Exhausted,
+        Code::NotFound | Code::InvalidArgument | Code::AlreadyExists | Code::FailedPrecondition => {
+            Verdict::Rejected
+        }
+        _ => Verdict::Refused,
     }
 }
 

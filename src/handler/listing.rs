@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use super::Progress;
 use crate::{
     informer::Cache,
-    model::{Name, NodeId, VolumeHandle, text, volume::listed_handle},
+    model::{Attachment, Name, NodeId, VolumeHandle, text, volume::listed_handle},
 };
 
 /// Of a node ID that a listing shows, for the log.
@@ -13,7 +13,18 @@ const MAX_NODE_ID: usize = 256;
 
 /// The attachments that were attached before a listing began, and so should be in it.
 #[derive(Default)]
-pub(crate) struct Search(BTreeMap<VolumeHandle, Vec<Finding>>);
+pub(crate) struct Search {
+    expected: BTreeMap<VolumeHandle, Vec<Finding>>,
+    /// Those whose call has failed, though it may have taken effect.
+    failing: BTreeMap<VolumeHandle, Vec<Failing>>,
+}
+
+struct Failing {
+    name: Name,
+    node_id: NodeId,
+    is_attach: bool,
+    found: bool,
+}
 
 /// What a listing shows of one attachment.
 pub(crate) struct Finding {
@@ -33,14 +44,41 @@ impl Search {
         let mut search = Self::default();
         let names = cache.attachments().names();
         for (handle, finding) in names.filter_map(|name| expect(cache, name, progress(name))) {
-            search.0.entry(handle).or_default().push(finding);
+            search.expected.entry(handle).or_default().push(finding);
         }
         search
     }
 
+    /// Also looks for an attach or a detach that backs off.
+    pub fn add_failing(&mut self, cache: &Cache, name: &Name) {
+        let attachment = cache.attachments().get(name);
+        if let Some(attachment) = attachment.filter(|it| it.terminating || !it.attached)
+            && let Some((handle, node_id)) = as_listed(cache, attachment)
+        {
+            self.failing.entry(handle).or_default().push(Failing {
+                name: name.clone(),
+                node_id,
+                is_attach: !attachment.terminating,
+                found: false,
+            });
+        }
+    }
+
+    /// After a whole listing: the failing ones that it shows as done. Only a call can confirm that.
+    pub fn take_done(&mut self) -> Vec<Name> {
+        let failing = std::mem::take(&mut self.failing).into_values().flatten();
+        failing
+            .filter(|it| it.found == it.is_attach)
+            .map(|it| it.name)
+            .collect()
+    }
+
     /// The listing shows this disk on this machine.
     pub fn saw(&mut self, handle: &str, node_id: &str) {
-        for finding in self.0.get_mut(handle).into_iter().flatten() {
+        for failing in self.failing.get_mut(handle).into_iter().flatten() {
+            failing.found |= *failing.node_id == *node_id;
+        }
+        for finding in self.expected.get_mut(handle).into_iter().flatten() {
             if *finding.node_id == *node_id {
                 finding.found = true;
             } else if finding.elsewhere.is_none() && !node_id.is_empty() {
@@ -68,7 +106,11 @@ impl Search {
             finding.elsewhere.take_if(|_| finding.found || may_share);
             (now.uid == finding.uid && now.node_id == finding.node_id).then_some(finding)
         };
-        self.0.into_values().flatten().filter_map(judge).collect()
+        self.expected
+            .into_values()
+            .flatten()
+            .filter_map(judge)
+            .collect()
     }
 }
 
@@ -84,15 +126,20 @@ fn expect(
     if !attachment.attached || attachment.terminating || is_busy {
         return None;
     }
-    let node_id = cache.nodes().get(&attachment.node)?;
-    let handle = listed_handle(cache.driver(), attachment.handle.as_ref()?, node_id).ok()?;
+    let (handle, node_id) = as_listed(cache, attachment)?;
     let finding = Finding {
         name: name.clone(),
         uid: attachment.uid.clone(),
-        node_id: node_id.clone(),
+        node_id,
         was_repairing: progress.is_some(),
         elsewhere: None,
         found: false,
     };
-    Some((handle.into(), finding))
+    Some((handle, finding))
+}
+
+fn as_listed(cache: &Cache, attachment: &Attachment) -> Option<(VolumeHandle, NodeId)> {
+    let node_id = cache.nodes().get(&attachment.node)?;
+    let handle = listed_handle(cache.driver(), attachment.handle.as_ref()?, node_id).ok()?;
+    Some((handle.into(), node_id.clone()))
 }

@@ -25,6 +25,10 @@ pub(crate) enum Direction {
 impl Direction {
     pub const BOTH: [Self; 2] = [Self::Attach, Self::Detach];
 
+    pub fn other(self) -> Self {
+        Self::BOTH[1 - self as usize]
+    }
+
     pub fn label(self) -> &'static str {
         match self {
             Self::Attach => "attach",

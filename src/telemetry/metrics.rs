@@ -34,6 +34,10 @@ pub(crate) struct Metrics {
     oldest_wait: GaugeVec,
     call_limit: IntGauge,
     call_limit_reason: IntGaugeVec,
+    call_window: IntGaugeVec,
+    call_pace: GaugeVec,
+    node_call_cap: IntGauge,
+    narrower_nodes: IntGauge,
     calls_in_flight: IntGauge,
     request_limit: IntGauge,
     flag_bottleneck: IntGaugeVec,
@@ -70,7 +74,7 @@ impl Builder {
         self.add(IntGaugeVec::new(Opts::new(name, help), labels))
     }
 
-    fn seconds(&self, name: &str, help: &str, labels: &[&str]) -> Result<GaugeVec> {
+    fn float_gauges(&self, name: &str, help: &str, labels: &[&str]) -> Result<GaugeVec> {
         self.add(GaugeVec::new(Opts::new(name, help), labels))
     }
 
@@ -122,12 +126,12 @@ impl Builder {
             by,
             &QUEUE_BUCKETS,
         )?;
-        let unfinished = self.seconds(
+        let unfinished = self.float_gauges(
             "workqueue_unfinished_work_seconds",
             "Summed age of the steps in flight",
             by,
         )?;
-        let longest = self.seconds(
+        let longest = self.float_gauges(
             "workqueue_longest_running_processor_seconds",
             "Age of the oldest step in flight",
             by,
@@ -185,12 +189,33 @@ impl Metrics {
                 "Unfinished attachments by what they wait for",
                 &["direction", "cause"],
             )?,
-            oldest_wait: new.seconds(
+            oldest_wait: new.float_gauges(
                 "csi_attacher_oldest_wait_seconds",
                 "Age of the oldest unfinished request",
                 &["direction"],
             )?,
-            call_limit: new.gauge("csi_attacher_call_limit", "The limit on calls in flight")?,
+            call_limit: new.gauge(
+                "csi_attacher_call_limit",
+                "The most calls that may be in flight",
+            )?,
+            call_window: new.gauges(
+                "csi_attacher_call_window",
+                "The calls at once that a direction has earned",
+                &["direction"],
+            )?,
+            call_pace: new.float_gauges(
+                "csi_attacher_call_pace",
+                "The calls that may start in a second, or 0 for any number",
+                &["direction"],
+            )?,
+            node_call_cap: new.gauge(
+                "csi_attacher_node_call_cap",
+                "The calls at once that a node takes, or 0 for any number",
+            )?,
+            narrower_nodes: new.gauge(
+                "csi_attacher_narrower_nodes",
+                "Nodes that get fewer calls at once than the others",
+            )?,
             call_limit_reason: new.gauges(
                 "csi_attacher_call_limit_reason",
                 "1 on the reason for its last change",
@@ -252,21 +277,35 @@ impl Metrics {
             queue.unfinished.set(stats.unfinished.as_secs_f64());
             queue.longest.set(stats.longest.as_secs_f64());
         }
+        let limits = stats.call_limits;
         for direction in Direction::BOTH {
             let (label, oldest) = (direction.label(), stats.oldest[direction as usize]);
             self.oldest_wait
                 .with_label_values(&[label])
                 .set(oldest.as_secs_f64());
+            let (window, pace) = (
+                limits.windows[direction as usize],
+                limits.paces[direction as usize],
+            );
+            self.call_window
+                .with_label_values(&[label])
+                .set(window as i64);
+            self.call_pace
+                .with_label_values(&[label])
+                .set(pace.unwrap_or_default());
             for (cause, count) in &stats.waiting[direction as usize] {
                 self.backlog.with_label_values(&[label, cause]).set(*count);
             }
         }
         self.calls_in_flight.set(stats.calls_in_flight as i64);
-        self.call_limit.set(stats.call_limit as i64);
+        self.call_limit.set(limits.calls as i64);
+        self.node_call_cap
+            .set(limits.node_cap.unwrap_or_default() as i64);
+        self.narrower_nodes.set(limits.narrower_nodes as i64);
         self.request_limit.set(stats.request_limit as i64);
         for reason in LimitReason::ALL {
             let gauge = self.call_limit_reason.with_label_values(&[reason.label()]);
-            gauge.set((reason == stats.call_limit_reason).into());
+            gauge.set((reason == limits.reason).into());
         }
         for (flag, is_bottleneck) in stats.flags {
             self.flag_bottleneck

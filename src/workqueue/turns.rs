@@ -65,6 +65,10 @@ impl<L: Ord + Clone, K: Ord + Clone> Turns<L, K> {
             .map(|(place, lane)| (place.0, lane))
     }
 
+    pub fn first(&self, lane: &L) -> Option<&K> {
+        Some(&self.lanes.get(lane)?.waiting.first()?.1)
+    }
+
     /// Takes the lane's oldest or newest key, and sends the lane to the back of its ring.
     pub fn pop(&mut self, lane: &L, newest: bool) -> Option<K> {
         let line = self.lanes.get_mut(lane)?;

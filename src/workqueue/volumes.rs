@@ -2,19 +2,18 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use super::CallSpec;
+use super::{CallSpec, admission::Overlap};
 use crate::model::{NodeId, VolumeHandle};
 
 pub(super) struct Volumes<K> {
     busy: BTreeMap<VolumeHandle, Busy<K>>,
-    may_overlap: bool,
+    /// Of multi-node volumes only.
+    pub overlap: Overlap<VolumeHandle>,
 }
 
 struct Busy<K> {
     node_ids: BTreeSet<NodeId>,
     shared: bool,
-    /// Two calls were in flight together since the volume was last free.
-    overlapped: bool,
     set_aside: Vec<K>,
 }
 
@@ -22,31 +21,34 @@ impl<K> Default for Volumes<K> {
     fn default() -> Self {
         Self {
             busy: BTreeMap::new(),
-            may_overlap: true,
+            overlap: Overlap::default(),
         }
     }
 }
 
 impl<K: Clone> Volumes<K> {
-    /// Takes the volume for this call, or sets the key aside until another call ends.
-    pub fn take(&mut self, key: &K, call: &CallSpec) -> bool {
+    /// Takes the volume for this call and gives the number of its calls, or sets the key aside
+    /// until another call ends.
+    pub fn take(&mut self, key: &K, call: &CallSpec) -> Option<usize> {
         let fresh = || Busy {
             node_ids: BTreeSet::new(),
             shared: call.multi_node,
-            overlapped: false,
             set_aside: Vec::new(),
         };
         let busy = self.busy.entry(call.handle.clone()).or_insert_with(fresh);
-        if !busy.node_ids.is_empty() {
-            if !(self.may_overlap && busy.shared && call.multi_node)
-                || busy.node_ids.contains(&call.node_id)
-            {
-                busy.set_aside.push(key.clone());
-                return false;
-            }
-            busy.overlapped = true;
+        let may_join = busy.shared
+            && call.multi_node
+            && !busy.node_ids.contains(&call.node_id)
+            && self.overlap.has_room(&call.handle);
+        if !busy.node_ids.is_empty() && !may_join {
+            busy.set_aside.push(key.clone());
+            return None;
         }
-        busy.node_ids.insert(call.node_id.clone())
+        busy.node_ids.insert(call.node_id.clone());
+        if call.multi_node {
+            self.overlap.enter(&call.handle);
+        }
+        Some(busy.node_ids.len())
     }
 
     /// Gives the keys that were set aside.
@@ -55,20 +57,13 @@ impl<K: Clone> Volumes<K> {
             return Vec::new();
         };
         busy.node_ids.remove(&call.node_id);
+        if call.multi_node {
+            self.overlap.leave(&call.handle);
+        }
         let waiting = std::mem::take(&mut busy.set_aside);
         if busy.node_ids.is_empty() {
             self.busy.remove(&call.handle);
         }
         waiting
-    }
-
-    /// For an ABORTED: if our own overlap may have drawn it, says so and ends all overlapping.
-    pub fn blame_overlap(&mut self, call: &CallSpec) -> bool {
-        let overlapped = self
-            .busy
-            .get(&call.handle)
-            .is_some_and(|busy| busy.overlapped);
-        self.may_overlap &= !overlapped;
-        overlapped
     }
 }

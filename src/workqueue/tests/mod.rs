@@ -1,5 +1,8 @@
 //! The call queue on virtual time.
 
 mod back_end;
+mod back_ends;
 mod fairness;
-mod limit;
+mod retries;
+mod sidecars;
+mod versus_go;

@@ -1,0 +1,434 @@
+//! Back ends of known shapes. Each bound is a ratio to the best that the back end allows.
+
+use super::{
+    back_end::{BackEnd, Conditions, Excess, Health, Job, QUEUED, burst},
+    sidecars::{Go, Ours, Outcome, run, settings},
+};
+use crate::{
+    model::Direction::{Attach, Detach},
+    workqueue::{Settings, Verdict},
+};
+
+fn serve(back_end: &BackEnd, jobs: &[Job]) -> Outcome {
+    run(Ours::new(settings(None), back_end, jobs), back_end, jobs)
+}
+
+/// At most this ratio to the best time, so many wasted calls and so many errors written.
+#[track_caller]
+fn assert_within(outcome: &Outcome, best_seconds: f64, ratio: f64, wasted: usize, told: usize) {
+    let (is_quick, is_gentle) = (
+        outcome.seconds <= best_seconds * ratio,
+        outcome.wasted <= wasted && outcome.crashes <= 1,
+    );
+    assert!(
+        is_quick && is_gentle && outcome.told <= told,
+        "{:.2} x the best: {outcome:?}",
+        outcome.seconds / best_seconds
+    );
+}
+
+fn takes(length: f64) -> Conditions {
+    Conditions {
+        length,
+        ..Conditions::default()
+    }
+}
+
+fn at_once(calls: usize, excess: Excess, length: f64) -> Conditions {
+    Conditions {
+        capacity: Some((calls, excess)),
+        ..takes(length)
+    }
+}
+
+fn per_node(excess: Excess, length: f64) -> Conditions {
+    Conditions {
+        per_node: Some((1, excess)),
+        ..takes(length)
+    }
+}
+
+fn per_second(calls: f64, depth: f64, excess: Excess, length: f64) -> Conditions {
+    Conditions {
+        rate: Some((calls, depth, excess)),
+        ..takes(length)
+    }
+}
+
+impl BackEnd {
+    fn outliving(self) -> Self {
+        Self {
+            outlives: true,
+            ..self
+        }
+    }
+
+    fn with_timeout(self, timeout: f64) -> Self {
+        Self { timeout, ..self }
+    }
+
+    fn then(mut self, from: f64, conditions: Conditions) -> Self {
+        self.phases.push((from, conditions));
+        self
+    }
+}
+
+fn changed(mut jobs: Vec<Job>, mut change: impl FnMut(usize, &mut Job)) -> Vec<Job> {
+    let numbered = jobs.iter_mut().enumerate();
+    numbered.for_each(|(turn, job)| change(turn, job));
+    jobs
+}
+
+/// Detaches on a hundred nodes, one after each pause.
+fn detaches(count: usize, from: f64, pause: f64) -> Vec<Job> {
+    changed(burst(count, 100), |turn, job| {
+        (job.at, job.direction) = (from + turn as f64 * pause, Detach);
+    })
+}
+
+fn down() -> Conditions {
+    Conditions {
+        is_down: true,
+        ..takes(1.0)
+    }
+}
+
+/// The real one took 120 s, 88 s and 141 s.
+#[test]
+fn the_model_of_the_go_sidecar_takes_as_long_as_the_real_one() {
+    for (back_end, volumes, seconds) in [
+        (BackEnd::new(at_once(15, Excess::Refused, 3.0)), 200, 120.0),
+        (
+            BackEnd::new(per_second(3.0, 10.0, Excess::Refused, 1.0)),
+            150,
+            88.0,
+        ),
+        (BackEnd::new(down()).then(70.0, takes(1.0)), 200, 141.0),
+    ] {
+        let jobs = burst(volumes, 50);
+        let outcome = run(Go::new(&jobs), &back_end, &jobs);
+        assert!((outcome.seconds / seconds - 1.0).abs() < 0.2, "{outcome:?}");
+    }
+}
+
+#[test]
+fn a_cloud_is_saturated_within_five_call_lengths() {
+    let cloud = BackEnd::new(takes(2.0));
+    assert_within(&serve(&cloud, &burst(1000, 100)), 2.0, 5.5, 0, 0);
+    let both = [burst(500, 100), detaches(500, 0.0, 0.0)].concat();
+    assert_within(&serve(&cloud, &both), 2.0, 6.5, 0, 0);
+}
+
+#[test]
+fn flags_that_vouch_for_a_load_are_the_floor() {
+    let (cloud, jobs) = (BackEnd::new(takes(5.0)), burst(200, 50));
+    let vouched = Settings {
+        qps: Some(500.0),
+        ..settings(Some(500))
+    };
+    let outcome = run(Ours::new(vouched, &cloud, &jobs), &cloud, &jobs);
+    assert_within(&outcome, 5.0, 1.01, 0, 0);
+}
+
+#[test]
+fn a_quota_is_found_under_any_code() {
+    use Verdict::{Aborted, Exhausted, Refused, Rejected};
+    for refusal in [Refused, Aborted, Exhausted, Rejected] {
+        for (slots, volumes, nodes) in [
+            (2, 60usize, 50),
+            (4, 100, 3),
+            (15, 200, 50),
+            (15, 200, 12),
+            (50, 1000, 100),
+        ] {
+            let quota = BackEnd {
+                refusal,
+                ..BackEnd::new(at_once(slots, Excess::Refused, 3.0))
+            };
+            let best = 3.0 * volumes.div_ceil(slots) as f64;
+            let outcome = serve(&quota, &burst(volumes, nodes));
+            assert_within(&outcome, best, 1.3, 10 + volumes / 5, 10);
+        }
+    }
+}
+
+#[test]
+fn a_rate_limit_is_followed() {
+    for (rate, depth, length, volumes) in [
+        (0.5, 5.0, 0.2, 60),
+        (1.0, 5.0, 4.0, 100),
+        (3.0, 10.0, 1.0, 150),
+        (20.0, 100.0, 0.5, 1000),
+    ] {
+        let best = (volumes as f64 - depth) / rate + length;
+        for nodes in [2, 50] {
+            let limited = BackEnd::new(per_second(rate, depth, Excess::Refused, length));
+            let outcome = serve(&limited, &burst(volumes, nodes));
+            assert_within(
+                &outcome,
+                best,
+                1.3,
+                (100 + volumes / 5).min(2 * volumes),
+                10,
+            );
+        }
+    }
+    let waiting = BackEnd::new(per_second(5.0, 50.0, QUEUED, 2.0)).with_timeout(360.0);
+    let outcome = serve(&waiting, &burst(1000, 30));
+    assert_within(&outcome, 192.0, 1.05, 0, 0);
+    assert!(outcome.peak < 200, "{outcome:?}");
+}
+
+#[test]
+fn a_machine_that_takes_one_change_at_a_time_gets_one() {
+    let refusing = BackEnd::new(per_node(Excess::Refused, 2.0));
+    assert_within(&serve(&refusing, &burst(120, 12)), 20.0, 1.2, 25, 0);
+    assert_within(&serve(&refusing, &burst(1000, 100)), 20.0, 1.4, 120, 0);
+    assert_within(&serve(&refusing, &burst(8, 1)), 16.0, 1.05, 10, 0);
+    let queueing = BackEnd::new(per_node(QUEUED, 3.0)).outliving();
+    assert_within(&serve(&queueing, &burst(120, 10)), 36.0, 1.1, 5, 0);
+    let batching = BackEnd::new(per_node(Excess::Batched, 5.0)).with_timeout(600.0);
+    assert_within(&serve(&batching, &burst(100, 5)), 10.0, 3.6, 0, 0);
+}
+
+#[test]
+fn work_that_outlives_its_call_is_still_load() {
+    for joins in [false, true] {
+        let outliving = |conditions| BackEnd {
+            joins,
+            ..BackEnd::new(conditions).outliving()
+        };
+        let long = outliving(takes(20.0));
+        assert_within(&serve(&long, &burst(100, 50)), 20.0, 5.0, 350, 1);
+        for slots in [8, 12, 30] {
+            let thrashing = outliving(at_once(slots, Excess::Thrashes, 3.0));
+            let outcome = serve(&thrashing, &burst(slots * 25 / 2, 50));
+            assert_within(&outcome, 39.0, 2.0, 150, 20);
+        }
+    }
+}
+
+#[test]
+fn yesterdays_window_proves_nothing() {
+    let later = changed(burst(150, 50), |_, job| job.at = 45.0);
+    let back_end = BackEnd::new(takes(3.0)).then(40.0, at_once(12, Excess::Thrashes, 3.0));
+    let outcome = serve(&back_end.outliving(), &[burst(150, 50), later].concat());
+    assert_within(&outcome, 45.0 + 39.0, 1.35, 50, 10);
+}
+
+#[test]
+fn a_driver_dies_of_load_only_once() {
+    for slots in [10, 12, 25, 40, 100] {
+        let fragile = BackEnd::new(at_once(slots, Excess::Kills, 4.0));
+        let outcome = serve(&fragile, &burst(8 * slots, 50));
+        assert_within(&outcome, 32.0, 2.1, slots + 1, 0);
+    }
+}
+
+#[test]
+fn an_outage_draws_few_calls_and_its_end_is_seen_within_seconds() {
+    for (lasts, volumes) in [(3.0, 200), (70.0, 200), (70.0, 20), (3000.0, 200)] {
+        for nodes in [2, 50] {
+            let back_end = BackEnd::new(down()).then(lasts, takes(1.0));
+            let wasted =
+                (volumes as f64).min(1.7 * lasts) + lasts * (0.2 + volumes as f64 / 270.0) + 30.0;
+            let outcome = serve(&back_end, &burst(volumes, nodes));
+            assert_within(&outcome, lasts + 12.0, 1.0, wasted as usize, volumes);
+        }
+    }
+}
+
+#[test]
+fn broken_volumes_do_not_slow_sound_ones_and_are_told_of_soon() {
+    let patterns: [fn(usize) -> bool; 4] = [
+        |turn| turn % 20 == 1,
+        |turn| turn % 2 == 1,
+        |turn| turn < 8,
+        |turn| turn.wrapping_mul(0x9e37_79b9).count_ones() % 3 == 0,
+    ];
+    for is_broken in patterns {
+        for nodes in [1, 50] {
+            let jobs = changed(burst(300, nodes), |turn, job| {
+                job.health = if is_broken(turn) {
+                    Health::Broken
+                } else {
+                    Health::Sound
+                };
+            });
+            let outcome = serve(&BackEnd::new(takes(2.0)), &jobs);
+            assert_within(&outcome, 2.0, 9.0, 0, 0);
+            assert!(outcome.longest_silence < 10.0, "{outcome:?}");
+        }
+    }
+}
+
+#[test]
+fn a_small_back_end_is_kept_busy_and_seldom_overrun() {
+    let small = BackEnd::new(at_once(8, Excess::Queued(24), 0.5));
+    for nodes in [1, 2, 3, 10, 30, 100] {
+        assert_within(&serve(&small, &burst(300, nodes)), 18.75, 1.1, 29, 0);
+    }
+    let both = [burst(150, 100), detaches(150, 0.0, 0.0)].concat();
+    assert_within(&serve(&small, &both), 18.75, 1.1, 29, 0);
+}
+
+#[test]
+fn a_serial_driver_is_never_buried() {
+    for (length, timeout, volumes) in [(0.1, 4.0, 150), (1.0, 15.0, 150), (5.0, 60.0, 50)] {
+        let serial = BackEnd::new(at_once(1, QUEUED, length)).with_timeout(timeout);
+        let best = length * volumes as f64;
+        assert_within(&serve(&serial, &burst(volumes, volumes)), best, 1.01, 0, 0);
+    }
+    let serial = BackEnd::new(at_once(1, QUEUED, 1.0));
+    let both = [burst(75, 100), detaches(75, 0.0, 0.0)].concat();
+    assert_within(&serve(&serial, &both), 150.0, 1.01, 0, 0);
+}
+
+#[test]
+fn the_window_follows_a_back_end_that_changes() {
+    for excess in [Excess::Queued(30), QUEUED] {
+        let growing = BackEnd::new(at_once(10, excess, 1.0)).then(30.0, at_once(200, excess, 1.0));
+        assert_within(
+            &serve(&growing, &burst(300 + 12_000, 100)),
+            90.0,
+            1.2,
+            150,
+            0,
+        );
+        let shrinking =
+            BackEnd::new(at_once(200, excess, 1.0)).then(20.0, at_once(20, excess, 1.0));
+        assert_within(
+            &serve(&shrinking, &burst(17 * 200 + 2000, 100)),
+            120.0,
+            1.1,
+            700,
+            100,
+        );
+    }
+    let slowing = BackEnd::new(at_once(200, QUEUED, 0.2)).then(5.0, at_once(200, QUEUED, 2.0));
+    assert_within(&serve(&slowing, &burst(4500 + 6000, 100)), 65.0, 1.4, 0, 0);
+}
+
+#[test]
+fn calls_that_vary_tenfold_do_not_confuse_the_window() {
+    let spread: fn(f64) -> f64 = |chance| 0.3 + 2.7 * chance;
+    let two_kinds: fn(f64) -> f64 = |chance| if chance < 0.8 { 0.3 } else { 3.0 };
+    for (weight, mean) in [(spread, 1.65), (two_kinds, 0.84)] {
+        let mut dice = fastrand::Rng::with_seed(1);
+        let jobs = changed(burst(6000, 100), |_, job| job.weight = weight(dice.f64()));
+        let large = BackEnd::new(at_once(100, QUEUED, 1.0));
+        assert_within(&serve(&large, &jobs), 60.0 * mean, 1.4, 0, 0);
+        let small = BackEnd::new(at_once(8, Excess::Queued(24), 1.0));
+        assert_within(&serve(&small, &jobs[..600]), 75.0 * mean, 1.15, 29, 0);
+    }
+}
+
+/// Calls hang on the nodes below this number.
+fn with_sick_nodes(jobs: Vec<Job>, sick: usize) -> Vec<Job> {
+    changed(jobs, |_, job| {
+        if job.node < sick {
+            job.health = Health::Hangs;
+        }
+    })
+}
+
+/// Thirty hung calls on each sick node; five seconds later, sound attaches trickle in.
+fn beside_sick_nodes(sick: usize, cap: Option<usize>) -> Outcome {
+    let sound = changed(burst(120, 20), |turn, job| {
+        (job.at, job.node) = (5.0 + turn as f64 / 2.0, job.node + sick);
+    });
+    let jobs = with_sick_nodes([burst(30 * sick, sick), sound].concat(), sick);
+    let back_end = BackEnd::new(takes(0.05));
+    run(Ours::new(settings(cap), &back_end, &jobs), &back_end, &jobs)
+}
+
+#[test]
+fn a_few_sick_nodes_never_delay_a_healthy_one() {
+    for (sick, cap) in [(1, None), (5, None), (5, Some(10))] {
+        let outcome = beside_sick_nodes(sick, cap);
+        assert!(
+            outcome.longest[0] < 0.06 && outcome.peak <= cap.unwrap_or(64),
+            "{sick} sick: {outcome:?}"
+        );
+    }
+}
+
+#[test]
+fn many_sick_nodes_delay_a_healthy_one_only_briefly() {
+    for sick in [12, 50] {
+        let outcome = beside_sick_nodes(sick, None);
+        assert!(outcome.longest[0] < 2.5, "{sick} sick: {outcome:?}");
+    }
+}
+
+#[test]
+fn nodes_that_hang_or_refuse_do_not_slow_a_burst() {
+    let cloud = BackEnd::new(takes(2.0));
+    let hanging = with_sick_nodes(burst(1050, 105), 5);
+    assert_within(&serve(&cloud, &hanging), 2.0, 7.0, 0, 0);
+    for dead in [1, 5] {
+        let refusing = changed(burst(1000, 100), |_, job| {
+            if job.node < dead {
+                job.health = Health::Broken;
+            }
+        });
+        assert_within(&serve(&cloud, &refusing), 2.0, 8.0, 0, 0);
+    }
+}
+
+#[test]
+fn quick_detaches_do_not_bury_a_driver_that_attaches_slowly() {
+    let serial = BackEnd {
+        detach_length: Some(0.05),
+        ..BackEnd::new(at_once(1, QUEUED, 1.0))
+    };
+    for detaches in [
+        detaches(3, 0.0, 0.2),
+        detaches(140, 0.0, 1.0),
+        detaches(1000, 0.0, 0.0),
+        detaches(1000, 30.0, 0.0),
+    ] {
+        let jobs = [burst(150, 150), detaches].concat();
+        assert_within(&serve(&serial, &jobs), 150.0, 1.01, 0, 0);
+    }
+    let later = changed(burst(150, 150), |_, job| job.at = 10.0);
+    let jobs = [later, detaches(1000, 0.0, 0.0)].concat();
+    assert_within(&serve(&serial, &jobs), 160.0, 1.01, 0, 0);
+}
+
+#[test]
+fn detaches_start_at_the_window_that_like_attaches_earned() {
+    let jobs = [burst(1000, 100), detaches(1000, 14.0, 0.0)].concat();
+    assert_within(&serve(&BackEnd::new(takes(2.0)), &jobs), 16.0, 1.01, 0, 0);
+}
+
+#[test]
+fn throttled_attaches_do_not_hold_up_detaches() {
+    let jobs = [burst(400, 40), detaches(10, 50.0, 0.0)].concat();
+    for conditions in [
+        per_second(3.0, 100.0, QUEUED, 2.0),
+        per_second(1.0, 10.0, Excess::Refused, 2.0),
+        at_once(15, Excess::Refused, 5.0),
+    ] {
+        let back_end = BackEnd {
+            detach_length: Some(2.0),
+            ..BackEnd::new(conditions).with_timeout(360.0)
+        };
+        let outcome = serve(&back_end, &jobs);
+        assert!(outcome.longest[Detach as usize] < 4.1, "{outcome:?}");
+    }
+}
+
+#[test]
+fn attaches_that_hang_hold_up_neither_detaches_nor_other_attaches() {
+    let detaches = changed(detaches(100, 0.0, 0.5), |_, job| job.node += 12);
+    let jobs = with_sick_nodes([burst(30 * 12, 12), detaches].concat(), 12);
+    let attach = changed(burst(1, 1), |_, job| (job.at, job.node) = (5.0, 12));
+    for jobs in [jobs.clone(), [jobs, attach].concat()] {
+        let outcome = serve(&BackEnd::new(takes(2.0)), &jobs);
+        assert!(
+            outcome.longest[Attach as usize].max(outcome.longest[Detach as usize]) < 7.0,
+            "{outcome:?}"
+        );
+    }
+}

@@ -8,7 +8,7 @@ use mock_driver::{Capability, Listing, Status, Verb, page};
 use serde_json::json;
 use testbed::{Signal, objects::ATTACHMENTS, until};
 
-use crate::world::{Http, World};
+use crate::world::{Http, NO_RETRY, World};
 
 const VOLUMES: [&str; 5] = ["v0", "v1", "v2", "v3", "v4"];
 
@@ -199,4 +199,20 @@ async fn the_error_of_a_repair_that_was_left_unfinished_does_not_stay() -> Resul
     );
     assert_eq!(w.calls(), ["Publish vol-a id-n1"; 2]);
     Ok(())
+}
+
+#[tokio::test]
+async fn a_listing_that_shows_a_failed_call_as_done_ends_its_backoff() -> Result<()> {
+    let w = attached_and_listed(&NO_RETRY).await?;
+    w.driver.refuse(Status::internal("gave up waiting"));
+    w.attach("late", "n1").await?;
+    w.detach("v0").await?;
+    w.error("late", "attachError").await?;
+    w.error("v0", "detachError").await?;
+    w.driver.clear_script();
+    w.driver.set_attached("vol-late", "id-n1", true);
+    w.attached("late").await?;
+    assert!(w.exists(ATTACHMENTS, "v0").await?, "retried with no cause");
+    w.driver.set_attached("vol-v0", "id-n1", false);
+    w.gone("v0").await
 }

@@ -1,6 +1,10 @@
 //! How many calls run at once, and whose.
 
-use std::time::Duration;
+use std::{
+    collections::BTreeSet,
+    sync::{Arc, Mutex},
+    time::Duration,
+};
 
 use anyhow::Result;
 use mock_driver::{Status, Verb};
@@ -133,6 +137,66 @@ async fn a_driver_that_aborts_overlaps_gets_one_call_per_volume_and_no_error() -
 }
 
 #[tokio::test]
+async fn machines_that_take_one_change_at_a_time_get_one_and_no_error() -> Result<()> {
+    let w = World::new().await?;
+    let busy = Arc::new(Mutex::new(BTreeSet::new()));
+    w.driver.script(move |call, _| {
+        let busy = busy.clone();
+        async move {
+            if !busy.lock().unwrap().insert(call.node.clone()) {
+                return Err(Status::unknown("the machine has a change under way"));
+            }
+            tokio::time::sleep(Duration::from_secs(1)).await;
+            busy.lock().unwrap().remove(&call.node);
+            Ok(())
+        }
+    });
+    let (names, http) = (names(6), Http::new()?);
+    for node in ["n0", "n1"] {
+        w.node(node).await?;
+    }
+    for (number, name) in names.iter().enumerate() {
+        w.attach(name, &format!("n{}", number % 2)).await?;
+    }
+    let sidecar = w.start(&[&http.flag(), "-v=0"])?;
+    all_attached(&w, &names).await?;
+    http.shows("csi_attacher_node_call_cap", &[], 1.0).await?;
+    sidecar.logged("node_cap=1").await?;
+    assert!(
+        !sidecar.log().contains("Attach failed"),
+        "{}",
+        sidecar.log()
+    );
+    Ok(())
+}
+
+#[tokio::test]
+async fn a_driver_that_died_under_its_first_calls_gets_fewer() -> Result<()> {
+    let w = World::new().await?;
+    let (names, http) = (names(10), Http::new()?);
+    let gate = Gate::closed(&w.driver, Verb::Publish);
+    attach_each_to_its_own_node(&w, &names).await?;
+    w.start(&[&http.flag(), "--timeout=1h"])?;
+    in_flight(&w, 10).await?;
+    w.driver.stop().await;
+    http.shows(
+        "csi_attacher_call_limit_reason",
+        &[r#"reason="crash""#],
+        1.0,
+    )
+    .await?;
+    w.driver.forget_calls();
+    w.driver.start()?;
+    in_flight(&w, 5).await?;
+    http.shows("csi_attacher_call_window", &[r#"direction="attach""#], 5.0)
+        .await?;
+    gate.open();
+    all_attached(&w, &names).await?;
+    assert_eq!(w.driver.peak(), 5);
+    Ok(())
+}
+
+#[tokio::test]
 async fn a_single_node_volume_never_has_two_calls_at_once() -> Result<()> {
     let w = World::new().await?;
     w.start(&["--old-node-wait=0"])?;
@@ -152,7 +216,7 @@ async fn a_single_node_volume_never_has_two_calls_at_once() -> Result<()> {
 #[tokio::test]
 async fn a_driver_that_serves_one_call_at_a_time_is_not_buried() -> Result<()> {
     let w = World::new().await?;
-    let turn = std::sync::Arc::new(tokio::sync::Mutex::new(()));
+    let turn = Arc::new(tokio::sync::Mutex::new(()));
     w.driver.script(move |_, _| {
         let turn = turn.clone();
         async move {

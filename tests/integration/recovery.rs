@@ -218,13 +218,6 @@ async fn a_slot_freed_during_a_refused_publish_is_not_missed() -> Result<()> {
     w.gone("warm").await?;
     answer.send(true)?;
     w.attached("a").await?;
-    assert!(
-        w.writes_to("a")?
-            .iter()
-            .filter(|path| path.contains("/status"))
-            .count()
-            > 1,
-        "the refusal was not written"
-    );
+    assert_eq!(w.driver.calls_of(Verb::Publish).len(), 2);
     Ok(())
 }

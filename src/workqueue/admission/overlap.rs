@@ -13,6 +13,8 @@ const PATIENCE: [u32; 2] = [4, 64];
 struct Place {
     calls: usize,
     cap: Option<usize>,
+    /// The cap that its last refusal set.
+    held: usize,
     /// A call that it refused has succeeded under the cap.
     is_proven: bool,
     /// No call has started since the last pruning.
@@ -104,7 +106,8 @@ impl<P: Ord + Clone> Overlap<P> {
         if was_proven && place.cap.or(self.common) == Some(depth) {
             self.patience *= 4;
         }
-        place.cap = Some(place.calls.clamp(1, depth - 1));
+        place.held = place.calls.clamp(1, depth - 1);
+        place.cap = Some(place.held);
         (self.successes, self.patience) = (0, self.patience.clamp(PATIENCE[0], PATIENCE[1]));
         true
     }
@@ -130,10 +133,10 @@ impl<P: Ord + Clone> Overlap<P> {
         };
         let place = self.places.entry(name.clone()).or_default();
         if was_refused && !std::mem::replace(&mut place.is_proven, true) {
-            let witness = self.witness.replace((name.clone(), cap));
+            let witness = self.witness.replace((name.clone(), place.held));
             let other = witness.filter(|(other, _)| other != name);
-            let shown = other.map(|(_, other)| other.max(cap));
-            self.common = shown.filter(|cap| *cap >= self.deepest).or(self.common);
+            let shown = other.map(|(_, other)| other.max(place.held));
+            self.common = shown.filter(|cap| *cap >= self.deepest.max(1)).or(self.common);
         }
         // A cap that other places exceed is doubted at once, until it has held.
         let is_doubted = cap < self.deepest && self.patience <= PATIENCE[0];

@@ -8,7 +8,7 @@ use std::{
 use strum::VariantArray;
 use tracing::{info, warn};
 
-use super::{Context, Measurement, Tasks, task::Phase};
+use super::{Context, Measurement, Stats, Tasks, messages::QueueStats, task::Phase};
 use crate::{
     model::{Direction, WaitReason},
     workqueue::{LimitReason, Limits},
@@ -16,27 +16,6 @@ use crate::{
 
 const MEASURE_EVERY: Duration = Duration::from_secs(1);
 const LOG_EVERY: Duration = Duration::from_secs(30);
-
-pub(crate) struct Stats {
-    /// By [`super::Queue`].
-    pub queues: [QueueStats; 2],
-    /// By direction: how many wait, by the label of their reason.
-    pub waiting: [BTreeMap<&'static str, i64>; 2],
-    pub oldest: [Duration; 2],
-    pub calls_in_flight: usize,
-    pub call_limits: Limits,
-    pub request_limit: usize,
-    /// Each flag that caps the work, and whether work waits for it.
-    pub flags: [(&'static str, bool); 2],
-}
-
-#[derive(Default)]
-pub(crate) struct QueueStats {
-    pub depth: i64,
-    /// The summed and the greatest age of the steps in flight.
-    pub unfinished: Duration,
-    pub longest: Duration,
-}
 
 pub(super) struct Backlog {
     due: Instant,

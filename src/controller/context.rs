@@ -39,6 +39,8 @@ pub(super) struct Context {
     pub effects: VecDeque<Effect>,
     /// Requests and calls whose outcome has yet to come.
     pub in_flight: usize,
+    /// Counts the steps that tasks have started.
+    pub steps: u64,
 }
 
 impl Context {
@@ -55,6 +57,7 @@ impl Context {
             events: Events::new(now.instant),
             effects: VecDeque::new(),
             in_flight: 0,
+            steps: 0,
             config,
         }
     }

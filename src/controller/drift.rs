@@ -6,7 +6,7 @@ use tracing::{debug, warn};
 
 use super::{Context, Effect, Job, Tasks};
 use crate::{
-    handler::{Finding, Search},
+    handler::{Discrepancy, Remedy, Search},
     model::{EventReason, ListError, Name, Subject},
 };
 
@@ -65,31 +65,35 @@ impl Drift {
             Err(error) => return warn!(err = %error, "The listing broke off, so it shows nothing"),
         };
         tasks.revisit(cx, search.take_done(), true);
-        let findings = search.finish(&cx.cache, |name| tasks.progress(name));
-        debug!(missing = findings.len(), "Listed the driver's volumes");
+        let discrepancies = search.finish(&cx.cache, |name| tasks.progress(name));
+        debug!(missing = discrepancies.len(), "Listed the driver's volumes");
         self.listings += 1;
         let mut earlier = std::mem::take(&mut self.paces);
-        for finding in findings {
+        for discrepancy in discrepancies {
             let first = Pace {
                 gap: 1,
                 next_listing: 0,
             };
-            let mut pace = earlier.remove(&finding.uid).unwrap_or(first);
-            let is_due = pace.next_listing <= self.listings && !finding.was_repairing;
+            let mut pace = earlier.remove(&discrepancy.uid).unwrap_or(first);
+            let is_due = pace.next_listing <= self.listings && !discrepancy.was_repairing;
             if is_due {
                 pace.next_listing = self.listings + pace.gap;
                 pace.gap = (2 * pace.gap).min(LONGEST_GAP);
             }
-            if let Some(other_id) = &finding.elsewhere {
-                tasks.cancel_repair(&finding.name);
-                if is_due {
-                    report_elsewhere(cx, &finding, other_id);
+            match &discrepancy.remedy {
+                Remedy::PublishAgain if is_due => {
+                    tasks.start_repair(cx, &discrepancy.name, discrepancy.node_id)
                 }
-            } else if is_due {
-                tasks.start_repair(cx, &finding.name, finding.node_id);
+                Remedy::PublishAgain => {}
+                Remedy::OnlyReport(other_id) => {
+                    tasks.cancel_repair(&discrepancy.name);
+                    if is_due {
+                        report_elsewhere(cx, &discrepancy, other_id);
+                    }
+                }
             }
-            tasks.advance(cx, &finding.name);
-            self.paces.insert(finding.uid, pace);
+            tasks.advance(cx, &discrepancy.name);
+            self.paces.insert(discrepancy.uid, pace);
         }
     }
 }
@@ -101,9 +105,9 @@ fn schedule(cx: &mut Context) {
 
 fn report_elsewhere(
     cx: &mut Context,
-    Finding {
+    Discrepancy {
         name, uid, node_id, ..
-    }: &Finding,
+    }: &Discrepancy,
     other_id: &str,
 ) {
     warn!(

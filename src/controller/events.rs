@@ -66,7 +66,7 @@ impl Events {
         }
         let series = self.series.entry(key.clone()).or_insert_with(|| Series {
             event: Event {
-                name: event_name(&key.0.name, reason, time_of_day),
+                name: event_name(&key.0, reason, time_of_day),
                 subject: key.0.clone(),
                 reason,
                 message: String::new(),
@@ -162,9 +162,15 @@ impl Events {
     }
 }
 
-fn event_name(subject: &str, reason: EventReason, time: jiff::Timestamp) -> String {
+/// A PVC may have its attachment's name, and its Event the same time.
+fn event_name(subject: &Subject, reason: EventReason, time: jiff::Timestamp) -> String {
+    let (subject, is_claim) = (&subject.name, u8::from(subject.namespace.is_some()));
     let stem = subject[..subject.floor_char_boundary(200)].trim_end_matches(['-', '.']);
-    format!("{stem}.{:x}{}", time.as_nanosecond(), reason as u8)
+    format!(
+        "{stem}.{:x}{}{is_claim}",
+        time.as_nanosecond(),
+        reason as u8
+    )
 }
 
 #[cfg(test)]

@@ -1,10 +1,12 @@
 //! All that goes into the controller, and all that comes out.
 
-use std::time::{Duration, Instant};
+use std::{
+    collections::BTreeMap,
+    time::{Duration, Instant},
+};
 
 use jiff::Timestamp;
 
-use super::Stats;
 use crate::{
     handler::{Action, PvAction, Search},
     informer::Ticket,
@@ -12,7 +14,7 @@ use crate::{
         ApiError, Call, CallError, Capabilities, Change, Direction, ListError, Name,
         PublishContext, Reply, Request, wire,
     },
-    workqueue::{CallId, Lane, Slot},
+    workqueue::{CallId, Lane, Limits, Slot},
 };
 
 #[derive(Clone, Copy)]
@@ -98,6 +100,28 @@ pub(crate) enum Measurement {
     Stats(Box<Stats>),
 }
 
+/// The gauges, measured each second.
+pub(crate) struct Stats {
+    /// By [`Queue`].
+    pub queues: [QueueStats; 2],
+    /// By direction: how many wait, by the label of their reason.
+    pub waiting: [BTreeMap<&'static str, i64>; 2],
+    pub oldest: [Duration; 2],
+    pub calls_in_flight: usize,
+    pub call_limits: Limits,
+    pub request_limit: usize,
+    /// Each flag that caps the work, and whether work waits for it.
+    pub flags: [(&'static str, bool); 2],
+}
+
+#[derive(Default)]
+pub(crate) struct QueueStats {
+    pub depth: i64,
+    /// The summed and the greatest age of the steps in flight.
+    pub unfinished: Duration,
+    pub longest: Duration,
+}
+
 /// The Go sidecar's two work queues, whose metrics we keep.
 #[derive(Clone, Copy)]
 pub(crate) enum Queue {
@@ -121,6 +145,7 @@ pub(super) enum Sender {
 pub(super) struct TaskSent {
     pub name: Name,
     pub uid: Name,
+    pub step: u64,
     pub action: Action,
     pub ticket: Ticket,
     /// No attacher had touched the attachment before.
@@ -139,6 +164,7 @@ pub(super) struct PvSent {
 pub(crate) struct Called {
     pub(super) name: Name,
     pub(super) uid: Name,
+    pub(super) step: u64,
     pub(super) lane: Lane,
     pub(super) id: CallId,
     pub(super) call: Call,

@@ -34,6 +34,9 @@ use std::{
 
 use tracing::info;
 
+pub(crate) use self::messages::{
+    Called, Effect, Health, Input, Kinds, Lease, Measurement, Now, Queue, Sent, Stats, Term,
+};
 use self::{
     backlog::Backlog,
     context::{Context, Job},
@@ -42,10 +45,6 @@ use self::{
     messages::Sender,
     role::{Role, State},
     tasks::Tasks,
-};
-pub(crate) use self::{
-    backlog::Stats,
-    messages::{Called, Effect, Health, Input, Kinds, Lease, Measurement, Now, Queue, Sent, Term},
 };
 use crate::{
     config::Config,
@@ -230,11 +229,15 @@ impl Controller {
         }
         match (before, cx.role.enter(term.is_some(), cx.is_listed())) {
             (State::Working, State::Working) => {}
-            (State::Working, _) => self.drift.cancel(cx),
+            // A listing can be judged after a late renewal of the Lease, but not by a cache in doubt.
+            (_, state) if state == State::Standby || !cx.is_listed() => self.drift.cancel(cx),
             (_, State::Working) => {
                 info!("Working");
                 for job in [Job::Resync, Job::Listing, Job::Tidy] {
-                    cx.timers.set(&job, Some(cx.now));
+                    // The driver is not listed more often because the work pauses often.
+                    if job != Job::Listing || !cx.timers.is_set(&job) {
+                        cx.timers.set(&job, Some(cx.now));
+                    }
                 }
             }
             _ => {}

@@ -62,8 +62,9 @@ impl Retry {
     }
 
     /// Cuts the backoff short, since what caused the failure may have changed.
-    pub fn wake(&mut self) {
-        (self.due, self.was_woken) = (None, true);
+    pub fn wake(&mut self, is_running: bool) {
+        self.due = None;
+        self.was_woken |= is_running;
     }
 
     /// A call or the read of its Secret starts, and so takes every change so far into account.
@@ -73,8 +74,7 @@ impl Retry {
 
     /// Gives the length of the backoff, which is `delay` if the work queue has set one.
     pub fn failed(&mut self, failure: &Failure, delay: Option<Duration>, now: Instant) -> Duration {
-        // A failure that needs no call has already taken every change into account.
-        let delay = match std::mem::take(&mut self.was_woken) && failure.code.is_some() {
+        let delay = match std::mem::take(&mut self.was_woken) {
             true => Duration::ZERO,
             false => delay.unwrap_or_else(|| self.backoff.next_delay()),
         };

@@ -30,6 +30,8 @@ pub(super) struct Task {
     pub lane: Lane,
     pub progress: Progress,
     pub phase: Phase,
+    /// The number of its latest step. An earlier task of the same object may still have one in flight.
+    pub step: u64,
     pub retry: Retry,
     pub report: ErrorReport,
     /// The cache may be behind, so the attachment is read again before the next step.
@@ -94,6 +96,7 @@ impl Task {
             },
             progress: Progress::default(),
             phase: Phase::Idle,
+            step: 0,
             retry: Retry::new(&cx.config),
             report: ErrorReport::default(),
             is_stale: false,
@@ -135,8 +138,9 @@ impl Task {
         }
     }
 
-    /// The handler's step, or what must come before it. `None` means that the task sleeps.
-    pub fn weigh(&mut self, cx: &Context, step: Step) -> Option<Step> {
+    /// Gives the handler's step, unless an error must be written or the object read again first.
+    /// `None` means that the task sleeps, because of a backoff or a stop.
+    pub fn step_to_take(&mut self, cx: &Context, step: Step) -> Option<Step> {
         if !matches!(step, Step::Wait(_)) {
             // Trouble with the driver or the API server is over only when they answer.
             self.report
@@ -152,7 +156,7 @@ impl Task {
             ))
         } else if self.is_stale {
             Some(Step::Do(Action::GetAttachment))
-        } else if step.needs_driver(&self.progress) && cx.role.driver().is_none() {
+        } else if self.progress.needs_driver(&step) && cx.role.driver().is_none() {
             let socket = cx.config.csi_address.display();
             Some(Step::Wait(Wait::Driver(format!(
                 "nothing answers on {socket}"
@@ -201,6 +205,8 @@ impl Task {
         let is_call = matches!(action, Action::Call(_));
         let pool = if is_call { Pool::Calls } else { Pool::Requests };
         self.phase.start(cx, Queue::Attachments, pool);
+        cx.steps += 1;
+        self.step = cx.steps;
         self.retry.count_step();
         match action {
             Action::GetAttachment => {}

@@ -81,7 +81,7 @@ impl Tasks {
     pub fn revisit(&mut self, cx: &mut Context, names: impl IntoIterator<Item = Name>, wake: bool) {
         for name in names {
             if let Some(task) = self.tasks.get_mut(&name).filter(|_| wake) {
-                task.retry.wake();
+                task.retry.wake(task.phase.is_running());
             }
             self.advance(cx, &name);
         }
@@ -149,7 +149,7 @@ impl Tasks {
         loop {
             let step = self.ask_handler(cx, name)?;
             let task = self.tasks.get_mut(name)?;
-            let is_asleep = match task.weigh(cx, step) {
+            let is_asleep = match task.step_to_take(cx, step) {
                 Some(Step::Do(action)) => return Some(action),
                 Some(Step::AskForPv(pv, need)) => {
                     task.phase = Phase::WaitsForPv;
@@ -289,6 +289,7 @@ impl Tasks {
         let sent = TaskSent {
             name: name.clone(),
             uid: task.uid.clone(),
+            step: task.step,
             ticket: cx.cache.ask_about_attachment(name),
             action,
             was_untouched,
@@ -328,6 +329,7 @@ impl Tasks {
         let called = Called {
             name: name.clone(),
             uid: task.uid.clone(),
+            step: task.step,
             lane: task.lane.clone(),
             id,
             call: call.clone(),
@@ -340,6 +342,7 @@ impl Tasks {
         let TaskSent {
             name,
             uid,
+            step,
             action,
             ticket,
             was_untouched,
@@ -359,7 +362,7 @@ impl Tasks {
         {
             cx.learn(&name, &uid, Lesson::FirstFinalizer);
         }
-        let Some(task) = self.end_step(cx, &name, &uid) else {
+        let Some(task) = self.end_step(cx, &name, step) else {
             return;
         };
         match reply {
@@ -404,6 +407,7 @@ impl Tasks {
         let Called {
             name,
             uid,
+            step,
             lane,
             id,
             call,
@@ -415,18 +419,17 @@ impl Tasks {
             cx.role.call_failed(error, cx.now);
         }
         if lane.direction == Direction::Attach {
-            let refused = answer.as_ref().is_err_and(CallError::is_unknown_target);
-            cx.learn(&name, &uid, Lesson::PublishEnded { refused });
+            cx.learn(&name, &uid, Lesson::publish_ended(answer.as_ref().err()));
         }
-        if let Some(task) = self.end_step(cx, &name, &uid) {
+        if let Some(task) = self.end_step(cx, &name, step) {
             task.call_ended(cx, call, answer, next_try);
         }
     }
 
     /// The task that started a step, if it still stands.
-    fn end_step(&mut self, cx: &mut Context, name: &Name, uid: &Name) -> Option<&mut Task> {
+    fn end_step(&mut self, cx: &mut Context, name: &Name, step: u64) -> Option<&mut Task> {
         let task = self.tasks.get_mut(name);
-        let task = task.filter(|task| task.uid == *uid && task.phase.is_running())?;
+        let task = task.filter(|task| task.step == step)?;
         task.phase.end(cx, Queue::Attachments);
         Some(task)
     }

@@ -14,7 +14,7 @@ const MAX_NODE_ID: usize = 256;
 /// The attachments that were attached before a listing began, and so should be in it.
 #[derive(Default)]
 pub(crate) struct Search {
-    expected: BTreeMap<VolumeHandle, Vec<Finding>>,
+    expected: BTreeMap<VolumeHandle, Vec<Expected>>,
     /// Those whose call has failed, though it may have taken effect.
     failing: BTreeMap<VolumeHandle, Vec<Failing>>,
 }
@@ -26,16 +26,30 @@ struct Failing {
     found: bool,
 }
 
-/// What a listing shows of one attachment.
-pub(crate) struct Finding {
+struct Expected {
+    name: Name,
+    uid: Name,
+    node_id: NodeId,
+    was_repairing: bool,
+    found: bool,
+    /// Another node ID on which the listing shows the disk.
+    elsewhere: Option<String>,
+}
+
+/// An attached attachment that a listing does not bear out.
+pub(crate) struct Discrepancy {
     pub name: Name,
     pub uid: Name,
     pub node_id: NodeId,
     /// Its repair was under way, and may have ended before the listing did.
     pub was_repairing: bool,
-    /// Another machine that has this single-node disk. A repair would give the disk to a second.
-    pub elsewhere: Option<String>,
-    found: bool,
+    pub remedy: Remedy,
+}
+
+pub(crate) enum Remedy {
+    PublishAgain,
+    /// This other machine has the single-node disk, and a repair would give it to a second.
+    OnlyReport(String),
 }
 
 impl Search {
@@ -43,8 +57,8 @@ impl Search {
     pub fn new<'a>(cache: &Cache, progress: impl Fn(&Name) -> Option<&'a Progress>) -> Self {
         let mut search = Self::default();
         let names = cache.attachments().names();
-        for (handle, finding) in names.filter_map(|name| expect(cache, name, progress(name))) {
-            search.expected.entry(handle).or_default().push(finding);
+        for (handle, expected) in names.filter_map(|name| expect(cache, name, progress(name))) {
+            search.expected.entry(handle).or_default().push(expected);
         }
         search
     }
@@ -78,33 +92,42 @@ impl Search {
         for failing in self.failing.get_mut(handle).into_iter().flatten() {
             failing.found |= *failing.node_id == *node_id;
         }
-        for finding in self.expected.get_mut(handle).into_iter().flatten() {
-            if *finding.node_id == *node_id {
-                finding.found = true;
-            } else if finding.elsewhere.is_none() && !node_id.is_empty() {
-                finding.elsewhere = Some(text::cut(node_id.into(), MAX_NODE_ID));
+        for expected in self.expected.get_mut(handle).into_iter().flatten() {
+            if *expected.node_id == *node_id {
+                expected.found = true;
+            } else if expected.elsewhere.is_none() && !node_id.is_empty() {
+                expected.elsewhere = Some(text::cut(node_id.into(), MAX_NODE_ID));
             }
         }
     }
 
-    /// After a whole listing: the attachments that need a repair, unless they are `elsewhere`.
+    /// After a whole listing: the attachments that it does not bear out.
     pub fn finish<'a>(
         self,
         cache: &Cache,
         progress: impl Fn(&Name) -> Option<&'a Progress>,
-    ) -> Vec<Finding> {
-        let judge = |mut finding: Finding| {
-            let attachment = cache.attachments().get(&finding.name)?;
+    ) -> Vec<Discrepancy> {
+        let judge = |expected: Expected| {
+            let attachment = cache.attachments().get(&expected.name)?;
             // Only a Publish that succeeds clears the error of a repair that failed.
-            if finding.found && !attachment.has_attach_error {
+            if expected.found && !attachment.has_attach_error {
                 return None;
             }
-            let (_, now) = expect(cache, &finding.name, progress(&finding.name))?;
+            let (_, now) = expect(cache, &expected.name, progress(&expected.name))?;
             let may_share = cache
                 .volume(attachment)
                 .is_some_and(|it| it.is_multi_node());
-            finding.elsewhere.take_if(|_| finding.found || may_share);
-            (now.uid == finding.uid && now.node_id == finding.node_id).then_some(finding)
+            let remedy = match expected.elsewhere {
+                Some(other_id) if !expected.found && !may_share => Remedy::OnlyReport(other_id),
+                _ => Remedy::PublishAgain,
+            };
+            (now.uid == expected.uid && now.node_id == expected.node_id).then_some(Discrepancy {
+                name: expected.name,
+                uid: expected.uid,
+                node_id: expected.node_id,
+                was_repairing: expected.was_repairing,
+                remedy,
+            })
         };
         self.expected
             .into_values()
@@ -119,7 +142,7 @@ fn expect(
     cache: &Cache,
     name: &Name,
     progress: Option<&Progress>,
-) -> Option<(VolumeHandle, Finding)> {
+) -> Option<(VolumeHandle, Expected)> {
     let attachment = cache.attachments().get(name)?;
     // A repair that waits is looked for too, since the disk may turn up on another machine.
     let is_busy = progress.is_some_and(|progress| progress.repair.is_none());
@@ -127,7 +150,7 @@ fn expect(
         return None;
     }
     let (handle, node_id) = as_listed(cache, attachment)?;
-    let finding = Finding {
+    let expected = Expected {
         name: name.clone(),
         uid: attachment.uid.clone(),
         node_id,
@@ -135,7 +158,7 @@ fn expect(
         elsewhere: None,
         found: false,
     };
-    Some((handle, finding))
+    Some((handle, expected))
 }
 
 fn as_listed(cache: &Cache, attachment: &Attachment) -> Option<(VolumeHandle, NodeId)> {

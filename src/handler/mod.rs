@@ -26,7 +26,7 @@ mod step;
 mod trivial;
 
 pub(crate) use self::{
-    listing::{Finding, Search},
+    listing::{Discrepancy, Remedy, Search},
     old_node::Lesson,
     progress::Progress,
     step::{Action, Failure, PvAction, PvNeed, Step},

@@ -1,6 +1,6 @@
 //! Whether another attachment's node may have the disk, going by what this process has seen.
 
-use crate::model::{Attachment, Memory, NodeId, Publishes};
+use crate::model::{Attachment, CallError, Memory, NodeId, Publishes};
 
 /// Something that this process has seen happen to an attachment.
 pub(crate) enum Lesson {
@@ -18,6 +18,11 @@ pub(crate) enum Lesson {
 }
 
 impl Lesson {
+    pub fn publish_ended(error: Option<&CallError>) -> Self {
+        let refused = error.is_some_and(CallError::is_unknown_target);
+        Self::PublishEnded { refused }
+    }
+
     pub fn teach(self, memory: &mut Memory) {
         use Publishes::{InFlight, MayHaveWorked, NoneSent, Refused, Unknown};
         match (self, memory.publishes) {

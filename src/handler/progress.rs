@@ -4,7 +4,7 @@ use std::{collections::BTreeMap, sync::Arc};
 
 use tonic::Code;
 
-use super::Failure;
+use super::{Action, Failure, Step};
 use crate::model::{
     Attachment, Call, CallError, MAX_PUBLISH_CONTEXT, NodeId, PublishContext, Secrets, Verb,
     VolumeHandle, WaitReason, Write,
@@ -91,6 +91,17 @@ impl Progress {
         let gives_up = matches!(write, Write::AddRecord { .. }) && attachment.terminating;
         self.record_refused |= gives_up;
         gives_up
+    }
+
+    /// Whether a step must wait while the driver is away.
+    pub fn needs_driver(&self, step: &Step) -> bool {
+        match step {
+            Step::Do(Action::Call(_) | Action::GetSecret(_)) => true,
+            Step::Do(Action::Write(Write::AddFinalizer { .. })) => true,
+            // With no Publish behind it, this rests on capabilities that an upgrade may change.
+            Step::Do(Action::Write(Write::MarkAttached(_))) => self.published.is_none(),
+            _ => false,
+        }
     }
 
     pub fn detached(&self) -> Option<&VolumeHandle> {

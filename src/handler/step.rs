@@ -2,7 +2,6 @@
 
 use std::sync::Arc;
 
-use super::Progress;
 use crate::model::{Call, CallError, Name, Wait, WaitReason, Write, volume::SecretRef};
 
 pub(crate) enum Step {
@@ -66,17 +65,6 @@ impl Step {
                 MarkAttached(_) | RemoveFinalizer(_) | MarkDetached
             ))
         )
-    }
-
-    /// Whether it must wait while the driver is away.
-    pub fn needs_driver(&self, progress: &Progress) -> bool {
-        match self {
-            Self::Do(Action::Call(_) | Action::GetSecret(_)) => true,
-            Self::Do(Action::Write(Write::AddFinalizer { .. })) => true,
-            // With no Publish behind it, this rests on capabilities that an upgrade may change.
-            Self::Do(Action::Write(Write::MarkAttached(_))) => progress.published.is_none(),
-            _ => false,
-        }
     }
 }
 

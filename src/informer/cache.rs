@@ -222,8 +222,9 @@ impl Cache {
         ]
     }
 
-    /// A kind whose list keeps failing must not have the others listed again and again, so that
-    /// waits until its list has ended. Their own watches may be silent, and notice nothing.
+    /// One kind found the server away, so all three must be listed again. If that kind was in the
+    /// middle of a list, this waits until the list ends: one that keeps failing would otherwise have
+    /// the other two listed without end.
     fn away(&mut self, was_listed: bool, pause: Duration) {
         self.notes.extend(was_listed.then_some(Note::Away(pause)));
         self.list_failed |= self.listed().contains(&true);

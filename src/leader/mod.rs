@@ -72,7 +72,7 @@ pub(crate) struct Elector {
     handover: watch::Receiver<Option<u64>>,
     /// The Lease as last read or written; `None` if there is none.
     lease: Option<Lease>,
-    /// When another holder's claim runs out.
+    /// When another holder's time runs out.
     free_at: Instant,
 }
 
@@ -193,7 +193,7 @@ impl Elector {
             return Ok(None);
         }
         let handover = self.lease.as_ref().and_then(handover::read);
-        self.write(self.claimed()).await?;
+        self.write(self.renewed_by_us()).await?;
         // A write that took all the time that it allows has won nothing yet.
         Ok((sent.elapsed() < self.work_time()).then_some((sent, Term { handover })))
     }
@@ -243,7 +243,7 @@ impl Elector {
             if sent >= deadline {
                 return Err(Lost::NotRenewed(work_time));
             }
-            match timeout(work_time, self.write_if_ours(reread, Self::claimed)).await {
+            match timeout(work_time, self.write_if_ours(reread, Self::renewed_by_us)).await {
                 Ok(Ok(true)) => return Ok(sent),
                 Ok(Ok(false)) => return Err(Lost::Taken(self.holder().to_owned())),
                 Ok(Err(error))
@@ -310,17 +310,17 @@ impl Elector {
         };
         let changed =
             lease.as_ref().map(|lease| &lease.spec) != self.lease.as_ref().map(|lease| &lease.spec);
-        let (old_holder, old_claim) = (self.holder().to_owned(), self.foreign_claim());
+        let (old_holder, old_time) = (self.holder().to_owned(), self.foreign_time());
         self.lease = lease;
         if changed {
-            // Deleting a Lease does not stop its holder, so the old claim counts once more.
+            // Deleting a Lease does not stop its holder, so its time counts once more.
             self.free_at = Instant::now()
                 + if self.lease.is_some() {
-                    self.foreign_claim()
+                    self.foreign_time()
                 } else {
-                    old_claim
+                    old_time
                 };
-            if self.holder() != old_holder && !self.foreign_claim().is_zero() {
+            if self.holder() != old_holder && !self.foreign_time().is_zero() {
                 info!(holder = self.holder(), "Another replica leads");
             }
         }
@@ -373,7 +373,7 @@ impl Elector {
         }
     }
 
-    fn claimed(&self) -> LeaseSpec {
+    fn renewed_by_us(&self) -> LeaseSpec {
         let mut spec = self.spec().cloned().unwrap_or_default();
         let now = Some(MicroTime(jiff::Timestamp::now()));
         if self.holder() != self.candidate.identity {
@@ -414,7 +414,7 @@ impl Elector {
     }
 
     /// How long the Lease belongs to someone else after its last change.
-    fn foreign_claim(&self) -> Duration {
+    fn foreign_time(&self) -> Duration {
         if self.holder().is_empty() || self.holder() == self.candidate.identity {
             return Duration::ZERO;
         }

@@ -8,7 +8,7 @@ use std::{
 use jiff::Timestamp;
 
 use super::{
-    Name, NodeId, Seen, Unusable, VolumeHandle,
+    Name, NodeId, Unusable, VolumeHandle,
     names::NODE_ID_ANNOTATION,
     record::{self, Annotations, Record, RecordError},
     volume::{CsiVolume, VolumeError},
@@ -62,6 +62,16 @@ pub(crate) struct Attachment {
     pub memory: Memory,
     /// The disk that it stands for, as far as the cache can tell. The cache keeps this up.
     pub handle: Option<VolumeHandle>,
+}
+
+/// The attachment as the cache had it. A write is refused if what it depends on has changed since.
+pub(crate) struct Seen {
+    pub direction: Direction,
+    pub attached: bool,
+    pub has_finalizer: bool,
+    pub has_any_finalizer: bool,
+    pub has_any_annotation: bool,
+    pub annotations: Annotations,
 }
 
 /// What this process alone knows of an attachment. Losing it costs time, but never safety.

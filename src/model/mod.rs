@@ -28,14 +28,14 @@ pub(crate) mod wire;
 
 pub(crate) use self::{
     api_error::{ApiError, ErrorKind},
-    attachment::{Attachment, Direction, Memory, Publishes, Source},
+    attachment::{Attachment, Direction, Memory, Publishes, Seen, Source},
     call::{Call, Capabilities, PublishContext, Secrets, Verb},
     call_error::{CallError, ListError, code_name},
     ids::{Name, NodeId, VolumeHandle},
     pv::{Pv, Unusable},
     request::{
-        Event, EventReason, MAX_MESSAGE, MAX_PUBLISH_CONTEXT, Reply, Request, Seen, StatusError,
-        Subject, Target, Write,
+        Event, EventReason, MAX_MESSAGE, MAX_PUBLISH_CONTEXT, Reply, Request, StatusError, Subject,
+        Target, Write,
     },
     wait::{Peer, Wait, WaitReason},
     wire::Change,

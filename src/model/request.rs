@@ -5,9 +5,7 @@ use std::sync::Arc;
 use jiff::Timestamp;
 
 use super::{
-    Direction, Name, NodeId, PublishContext, Secrets, VolumeHandle,
-    record::{Annotations, Record},
-    volume::SecretRef,
+    Name, NodeId, PublishContext, Secrets, Seen, VolumeHandle, record::Record, volume::SecretRef,
     wire,
 };
 
@@ -39,16 +37,6 @@ pub(crate) struct Target {
     pub uid: Name,
     /// To hide in what the server says of the object.
     pub mount_options: Box<[Box<str>]>,
-}
-
-/// The attachment as the cache had it. A write is refused if what it depends on has changed since.
-pub(crate) struct Seen {
-    pub direction: Direction,
-    pub attached: bool,
-    pub has_finalizer: bool,
-    pub has_any_finalizer: bool,
-    pub has_any_annotation: bool,
-    pub annotations: Annotations,
 }
 
 /// A change to a VolumeAttachment.

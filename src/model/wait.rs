@@ -1,7 +1,15 @@
 //! Why an attachment waits: what the sidecar writes to its status, and how `status` reads that back.
 //!
-//! To add a reason, give it a [`Wait`] with its text, a [`WaitReason`] with its label, and a line
-//! in [`WaitReason::of_message`]. The test below fails until the text reads back as that reason.
+//! To add a reason:
+//!
+//! 1. Give it a [`Wait`] with its text, a [`WaitReason`] with its label, and a line in
+//!    [`WaitReason::of_message`], where the first prefix that matches wins. The test below fails
+//!    until the text reads back as that reason.
+//! 2. Return it from `handler/csi/`, which drops a repair instead of letting it wait. If no
+//!    `Note` of the cache ends the wait yet, add one.
+//! 3. Give `status` its advice, in `cli/inspect/status/`: in `attach.rs` or `detach.rs`, with a new
+//!    `Cause` if none fits. For the first 30 s there is no message, so it must go by the objects.
+//! 4. In `docs/operating.md`, add the label to the backlog's table, and a section for a new `Cause`.
 
 use super::{Attachment, Name};
 

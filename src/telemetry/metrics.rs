@@ -181,7 +181,7 @@ impl Metrics {
                 )?,
                 new.wait(
                     "csi_attacher_detach_duration_seconds",
-                    "From a VolumeAttachment's deletion to its release",
+                    "From a VolumeAttachment's deletion to the removal of its finalizer",
                 )?,
             ],
             backlog: new.gauges(

@@ -3,6 +3,10 @@
 //! There are two pools: [`Calls`] to the driver and [`Requests`] to the API server. A job waits in
 //! one of them by its key alone, and what it does is decided when its turn comes.
 //!
+//! ```text
+//! push(key) ─▶ it waits in its node's lane ─▶ next(now) gives it a turn ─▶ finish(what came of it)
+//! ```
+//!
 //! How many calls run at once, and how fast they start, is the rule in [`admission`].
 
 mod admission;

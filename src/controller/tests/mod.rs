@@ -72,7 +72,7 @@ fn rule_3_the_finalizer_leaves_only_after_an_ok_to_unpublish() {
 }
 
 #[test]
-fn rule_5_a_pv_that_an_attachment_names_is_not_released() {
+fn rule_5_a_pv_that_an_attachment_names_keeps_its_finalizer() {
     let mut rig = attached();
     rig.delete("pv");
     rig.delete("a");
@@ -218,6 +218,17 @@ fn a_new_label_or_the_drivers_return_ends_a_backoff() {
     rig.give(Input::Driver(Some(CAPABILITIES)));
     rig.wait(3);
     assert_eq!(calls(&mut rig), ["Publish vol m1"; 2]);
+}
+
+#[test]
+fn a_change_during_the_read_of_a_secret_is_not_lost_to_its_failure() {
+    let mut rig = Rig::new(&["--retry-interval-start=1h", "--retry-interval-max=1h"]);
+    rig.pv("vol", Some("missing"));
+    rig.attachment("a", "n1", json!({}));
+    rig.pv("vol", Some("mended"));
+    rig.refuse(ErrorKind::NotFound);
+    rig.reply();
+    assert_eq!(calls(&mut rig), ["Publish vol m1 with mended"]);
 }
 
 #[test]

@@ -40,7 +40,8 @@ impl Case<'_> {
                 secrets: self.secrets(secret)?,
             })));
         }
-        // An old ID may be unknown to the driver only if the current one shows that the volume is not.
+        // NOT_FOUND may mean an unknown machine or an unknown volume. It is excused for an old ID
+        // only if an OK for the current ID shows that the driver knows the volume.
         let mut doubts = ours
             .iter()
             .filter_map(|id| answers.get(*id)?.as_ref().err());

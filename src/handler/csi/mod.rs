@@ -1,5 +1,13 @@
 //! For a driver that attaches through ControllerPublishVolume. This file has the facts that both
 //! directions go by.
+//!
+//! Each function reads as a list of conditions, where `?` leaves with the step that must come first:
+//!
+//! ```text
+//! let volume = self.volume()?;                  or else wait for the PV
+//! let secrets = self.secrets(&volume.secret)?;  or else read the Secret
+//! Ok(Step::Do(Action::Call(…)))
+//! ```
 
 mod attach;
 mod detach;

@@ -136,7 +136,9 @@ impl<P: Ord + Clone> Overlap<P> {
             let witness = self.witness.replace((name.clone(), place.held));
             let other = witness.filter(|(other, _)| other != name);
             let shown = other.map(|(_, other)| other.max(place.held));
-            self.common = shown.filter(|cap| *cap >= self.deepest.max(1)).or(self.common);
+            self.common = shown
+                .filter(|cap| *cap >= self.deepest.max(1))
+                .or(self.common);
         }
         // A cap that other places exceed is doubted at once, until it has held.
         let is_doubted = cap < self.deepest && self.patience <= PATIENCE[0];

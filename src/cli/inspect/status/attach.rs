@@ -72,7 +72,7 @@ fn failed(case: &Case, message: &str) -> Finding {
         WaitReason::Refused => Cause::DriverError
             .because(case.quoting("the driver refuses"))
             .then(case.read_log("Fix what the error names; the attach is retried. The driver's log has more")),
-        _ => case.attacher_error(),
+        WaitReason::Api | WaitReason::Retry | WaitReason::Queued | WaitReason::Call | WaitReason::SameMachine => case.attacher_error(),
     }
 }
 

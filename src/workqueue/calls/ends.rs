@@ -58,11 +58,10 @@ impl<K: Ord + Clone> Calls<K> {
         let (blame, failures) = (self.retries.blame(key), self.retries.failures(key));
         let (lane, to_node) = (&spec.lane, blame == Some(Blame::Node));
         self.land(id, now);
+        let on_node = self.depth_borne(flight, now);
         self.lines.succeeded(lane, now);
         self.admission.crashes.survived(flight.in_all);
-        self.admission
-            .nodes
-            .succeeded(&lane.node, flight.on_node, to_node);
+        self.admission.nodes.succeeded(&lane.node, on_node, to_node);
         if spec.multi_node {
             let to_volume = blame == Some(Blame::Volume);
             self.volumes
@@ -81,6 +80,23 @@ impl<K: Ord + Clone> Calls<K> {
             for direction in Direction::BOTH {
                 self.find_hung_before(id, direction, direction == lane.direction, now);
             }
+        }
+    }
+
+    /// A call may start beside one that is about to end or to be refused, and then had its node to itself.
+    fn depth_borne(&self, flight: &Flight<K>, now: Instant) -> usize {
+        let lane = &flight.spec.lane;
+        let under_way = flight.tried_at + (now - flight.tried_at) / 10;
+        let ended_meanwhile =
+            |direction| self.lines.lane(&lane.towards(direction)).succeeded_at > Some(under_way);
+        let had_company = || {
+            self.admission.nodes.calls(&lane.node) > 0
+                || Direction::BOTH.into_iter().any(ended_meanwhile)
+        };
+        if flight.on_node > 1 && had_company() {
+            flight.on_node
+        } else {
+            1
         }
     }
 

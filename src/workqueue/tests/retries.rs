@@ -167,6 +167,22 @@ fn a_driver_that_refuses_its_calls_as_it_dies_gets_a_ceiling_and_no_pace() {
 }
 
 #[test]
+fn a_call_that_starts_as_another_ends_does_not_lift_the_cap() {
+    let mut queue = Queue::new();
+    for node in 0..2 {
+        let first = queue.start(2 * node, node, Attach);
+        queue.call(2 * node + 1, node, Attach, Verdict::Aborted);
+        queue.end(first, Verdict::Succeeded, 1000);
+        queue.call(2 * node + 1, node, Attach, Verdict::Succeeded);
+    }
+    // The second goes as the floor allows, and reaches the driver after the first has ended there.
+    let [first, second] = [8, 9].map(|key| queue.start(key, 9, Attach));
+    queue.end(first, Verdict::Succeeded, 1);
+    queue.end(second, Verdict::Succeeded, 1000);
+    assert_eq!(queue.calls.limits(queue.now).node_cap, Some(1));
+}
+
+#[test]
 fn a_machine_may_refuse_the_call_that_started_first() {
     let mut queue = Queue::new();
     let [first, _] = [0, 1].map(|key| queue.start(key, 0, Attach));

@@ -53,19 +53,21 @@ const SIDE_BY_SIDE: [&[(Workload, Case, Contestant)]; 5] = [
         (Workload::SickNode, Case::SickNodes(5), Shipped),
     ],
     &[
-        (Workload::Throttled, Case::Hostile(Throttled), Ours),
+        (Workload::Fragile, Case::Hostile(Fragile), Tuned),
         (Workload::Throttled, Case::Hostile(Throttled), Tuned),
-        (Workload::Throttled, Case::Hostile(Throttled), Shipped),
-        (Workload::NodeLocked, Case::Hostile(NodeLocked), Ours),
         (Workload::NodeLocked, Case::Hostile(NodeLocked), Tuned),
+        (Workload::Fragile, Case::Hostile(Fragile), Shipped),
+        (Workload::Throttled, Case::Hostile(Throttled), Shipped),
         (Workload::NodeLocked, Case::Hostile(NodeLocked), Shipped),
         (Workload::Fragile, Case::Hostile(Fragile), Ours),
-        (Workload::Fragile, Case::Hostile(Fragile), Tuned),
-        (Workload::Fragile, Case::Hostile(Fragile), Shipped),
+        (Workload::Throttled, Case::Hostile(Throttled), Ours),
+        (Workload::NodeLocked, Case::Hostile(NodeLocked), Ours),
     ],
 ];
 /// Between the starts of neighbours. It keeps their trickles out of step.
 const STAGGER: Duration = Duration::from_millis(310);
+/// Bursts that start together would wait for the API server, and not for their back ends.
+const HOSTILE_STAGGER: Duration = Duration::from_secs(5);
 
 pub async fn run(bench: &mut Bench) -> Result<()> {
     if bench.wants(Workload::Size) {
@@ -270,7 +272,11 @@ async fn waiting_runs(bench: &mut Bench) -> Result<()> {
                 .zip(runs)
                 .zip(0..)
                 .map(async |((lane, run), place)| {
-                    tokio::time::sleep(STAGGER * place).await;
+                    let stagger = match lane.case {
+                        Case::Hostile(_) => HOSTILE_STAGGER,
+                        _ => STAGGER,
+                    };
+                    tokio::time::sleep(stagger * place).await;
                     lane.measure(run?).await
                 });
             for (lane, figures) in lanes.iter().zip(join_all(measured).await) {

@@ -24,6 +24,7 @@ pub(crate) struct Now {
     pub time_of_day: Timestamp,
 }
 
+#[allow(clippy::large_enum_variant, reason = "one is alive at a time")]
 pub(crate) enum Input {
     /// Only time has passed.
     Tick,

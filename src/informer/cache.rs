@@ -226,8 +226,11 @@ impl Cache {
     /// middle of a list, this waits until the list ends: one that keeps failing would otherwise have
     /// the other two listed without end.
     fn away(&mut self, was_listed: bool, pause: Duration) {
-        self.notes.extend(was_listed.then_some(Note::Away(pause)));
-        self.list_failed |= self.listed().contains(&true);
+        if was_listed {
+            self.notes.push(Note::Away(pause));
+        } else {
+            self.list_failed |= self.listed().contains(&true);
+        }
     }
 
     /// Gives false if the cache may still be behind the reply.

@@ -146,9 +146,9 @@ impl Starts {
 
     /// Calls a second that the back end took, of the latest.
     pub fn rate(&self, now: Instant) -> Option<f64> {
-        let latest = self.latest.iter().rev().take(16 + self.load);
+        let mut latest = self.latest.iter().rev().take(16 + self.load);
         let taken = latest.clone().filter(|it| it.failed.is_none()).count();
-        let since = latest.last().filter(|oldest| oldest.at < now)?.at;
+        let since = latest.next_back().filter(|oldest| oldest.at < now)?.at;
         Some((taken + 1) as f64 / (now - since).as_secs_f64())
     }
 

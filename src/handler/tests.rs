@@ -382,6 +382,26 @@ fn an_inherited_attachment_gets_its_record_only_when_its_pv_goes() {
 }
 
 #[test]
+fn an_inherited_attachment_follows_the_handle_of_its_own_pv() {
+    let mut cluster = Cluster::new();
+    cluster.attachment("old", "n1", inherited(), true);
+    cluster.pv("relabelled", json!({}), json!({}));
+    cluster.node("n2", "m2");
+    cluster.attachment("a", "n2", json!({}), false);
+    cluster.expect("waiting for node n1 to let go");
+}
+
+#[test]
+fn a_restore_that_undoes_the_record_does_not_change_the_disk() {
+    let mut cluster = Cluster::new();
+    cluster.attachment("a", "n1", inherited(), true);
+    cluster.pv("other", json!({ "uid": "new" }), json!({}));
+    cluster.attachment("a", "n1", recorded(&["m1"]), true);
+    cluster.attachment("a", "n1", deleted(inherited()), true);
+    cluster.expect("record vol");
+}
+
+#[test]
 fn a_record_from_a_newer_version_is_never_guessed_at() {
     let mut cluster = Cluster::new();
     let mut metadata = deleted(inherited());

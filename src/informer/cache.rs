@@ -307,7 +307,7 @@ impl Cache {
                 let adding_id = old.memory.adding_id.clone();
                 new.memory = Memory {
                     adding_id: adding_id.filter(|id| !new.terminating && !new.will_unpublish(id)),
-                    orphan_of: old.memory.orphan_of.clone().filter(|_| new.is_inherited()),
+                    orphan_of: old.memory.orphan_of.clone().filter(|_| new.has_finalizer),
                     ..old.memory
                 };
                 holds = new.may_hold_disk_soon() && new.has_ids_of(&old);
@@ -331,12 +331,13 @@ impl Cache {
             if let Some(pv) = attachment.pv_name() {
                 self.by_pv.insert(pv, &name);
             }
-            self.index_handle(&name);
+            self.index_handle(&name, None);
             self.notes.push(Note::Attachment { name, anew });
         }
     }
 
-    fn index_handle(&mut self, name: &Name) {
+    /// `outdated` is the handle that the same PV had before, as an in-tree one with another zone label.
+    fn index_handle(&mut self, name: &Name, outdated: Option<&VolumeHandle>) {
         let Some(attachment) = self.attachments.get(name) else {
             return;
         };
@@ -348,7 +349,7 @@ impl Cache {
         let recorded = attachment.valid_record().map(|record| &record.handle);
         // A restore of etcd can undo the record, while the cached PV is still a later one.
         let known = attachment.handle.as_ref();
-        let known = known.filter(|_| attachment.is_inherited());
+        let known = known.filter(|_| attachment.is_inherited() && known != outdated);
         let handle = recorded.or(known).or(volume.map(|volume| &volume.handle));
         if handle == attachment.handle.as_ref() {
             return;
@@ -466,11 +467,12 @@ impl Cache {
             return;
         };
         let mut anew = true;
-        let mut lost = None;
+        let (mut lost, mut outdated) = (None, None);
         match (old, self.pvs.get_mut(&name).filter(|_| same_object)) {
             (Some(old), Some(new)) => {
                 new.confirmed = old.confirmed && new.has_finalizer;
                 anew = new.terminating != old.terminating || new.volume != old.volume;
+                outdated = old.volume.ok().map(|volume| volume.handle.clone());
             }
             (old, _) => lost = old.and_then(|old| old.volume.ok()),
         }
@@ -482,7 +484,7 @@ impl Cache {
             {
                 attachment.memory.orphan_of.clone_from(&lost);
             }
-            self.index_handle(&attachment_name);
+            self.index_handle(&attachment_name, outdated.as_ref());
         }
         self.notes.push(Note::Pv { name, anew });
     }

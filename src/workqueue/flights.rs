@@ -100,6 +100,10 @@ impl<K: Ord + Clone> Flights<K> {
         self.lingering.iter().any(|ids| ids.contains(&id))
     }
 
+    pub fn any_lingering(&self) -> Option<CallId> {
+        self.lingering.iter().find_map(|ids| ids.first().copied())
+    }
+
     pub fn lingering_for(&self, key: &K) -> Option<CallId> {
         self.by_key.get(key).copied().filter(|id| self.lingers(*id))
     }

@@ -112,8 +112,12 @@ impl<K: Ord + Clone> Calls<K> {
         let is_pending = verdict == Verdict::Aborted && flight.timeouts > 0;
         let may_be_at_work = is_pending || verdict == Verdict::TimedOut;
         let timeouts = flight.timeouts + u32::from(verdict == Verdict::TimedOut);
-        let last_heard = flight.ticket.map(|it| if is_pending { now } else { it.at });
-        let until = last_heard.map(|at| at + LINGERS_FOR * self.timeout);
+        // Each ABORTED shows that it is still at work, but a wedged volume must not keep a slot for ever.
+        let longest = LINGERS_FOR * self.timeout;
+        let until = flight.ticket.map(|ticket| match is_pending {
+            true => (now + longest).min(ticket.at + 3 * longest),
+            false => ticket.at + longest,
+        });
         match until.filter(|until| now < *until && may_be_at_work && is_wanted) {
             Some(until) => self.flights.linger(id, timeouts, until),
             None => self.land(id, now),

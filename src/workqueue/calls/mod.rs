@@ -161,10 +161,20 @@ impl<K: Ord + Clone> Calls<K> {
         times.into_iter().flatten().min()
     }
 
+    /// The calls in flight, and those that timed out and keep their slots.
+    #[cfg(test)]
+    pub fn slots_taken(&self) -> usize {
+        self.flights.count()
+    }
+
     pub fn driver_left(&mut self, now: Instant) {
         let last_start = self.last_start.as_ref().map(|(at, _)| *at);
         self.admission.crashes.note_load(self.flights.count(), now);
         self.admission.crashes.driver_left(last_start, now);
+        // To the next process their retries are new load, which must stay under the ceiling.
+        while let Some(id) = self.flights.any_lingering() {
+            self.land(id, now);
+        }
     }
 
     pub fn driver_returned(&mut self, now: Instant) {

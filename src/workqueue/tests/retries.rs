@@ -201,3 +201,25 @@ fn a_restart_of_a_driver_that_had_little_to_do_sets_no_limit() {
     let limits = queue.calls.limits(queue.now);
     assert_eq!((limits.calls, limits.reason), (10, LimitReason::Start));
 }
+
+#[test]
+fn a_call_that_timed_out_gives_up_its_slot_in_the_end_and_when_the_driver_goes() {
+    let timeout = settings(None).timeout;
+    let timed_out = || {
+        let mut queue = Queue::new();
+        let id = queue.start(0, 0, Attach);
+        queue.end(id, Verdict::TimedOut, timeout.as_millis() as u64);
+        assert_eq!(queue.calls.slots_taken(), 1);
+        queue
+    };
+    let mut queue = timed_out();
+    for _ in 0..12 {
+        queue.now += timeout;
+        queue.call(0, 0, Attach, Verdict::Aborted);
+    }
+    assert_eq!(queue.calls.slots_taken(), 0);
+
+    let mut queue = timed_out();
+    queue.calls.driver_left(queue.now);
+    assert_eq!(queue.calls.slots_taken(), 0);
+}

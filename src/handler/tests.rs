@@ -402,6 +402,18 @@ fn a_restore_that_undoes_the_record_does_not_change_the_disk() {
 }
 
 #[test]
+fn an_attachment_that_a_restore_brings_back_takes_no_handle_from_a_later_pv() {
+    let mut cluster = Cluster::new();
+    cluster.pv("later", json!({ "uid": "later" }), json!({}));
+    cluster.cache.distrust();
+    cluster.attachment("a", "n1", deleted(inherited()), true);
+    let spec = json!({ "spec": { "csi": { "driver": "disk", "volumeHandle": "vol" } } });
+    let restored = cluster.object("pv", json!({}), spec);
+    cluster.cache.pvs_changed(Change::Listed(vec![restored]));
+    cluster.expect("unpublish vol m1");
+}
+
+#[test]
 fn a_record_from_a_newer_version_is_never_guessed_at() {
     let mut cluster = Cluster::new();
     let mut metadata = deleted(inherited());

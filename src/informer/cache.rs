@@ -341,11 +341,12 @@ impl Cache {
         let Some(attachment) = self.attachments.get(name) else {
             return;
         };
-        let volume = attachment
-            .memory
-            .orphan_of
-            .as_ref()
-            .or(self.volume(attachment));
+        // A PV from before a restore may be a later one than the attachment's. Its list will come.
+        let is_in_doubt = attachment
+            .pv_name()
+            .is_some_and(|pv| self.pvs.is_in_doubt(pv));
+        let volume = self.volume(attachment).filter(|_| !is_in_doubt);
+        let volume = attachment.memory.orphan_of.as_ref().or(volume);
         let recorded = attachment.valid_record().map(|record| &record.handle);
         // A restore of etcd can undo the record, while the cached PV is still a later one.
         let known = attachment.handle.as_ref();

@@ -1,6 +1,6 @@
 //! This driver's objects, with indexes, and a note of each change that matters.
 
-use std::{sync::Arc, time::Duration};
+use std::{collections::BTreeSet, sync::Arc, time::Duration};
 
 use super::{
     index::Index,
@@ -23,6 +23,9 @@ pub(crate) struct Cache {
     by_handle: Index<VolumeHandle>,
     /// A list found the server away while another kind was listed.
     list_failed: bool,
+    /// First seen in a list, and not yet beside whole lists of every kind. The PV that was cached
+    /// for one may be a later one from before a restore, so a list of PVs overrules it.
+    unpaired: BTreeSet<Name>,
     sharing: Sharing,
     notes: Vec<Note>,
 }
@@ -84,6 +87,7 @@ impl Cache {
             by_pv: Index::default(),
             by_handle: Index::default(),
             list_failed: false,
+            unpaired: BTreeSet::new(),
             sharing: Sharing::default(),
             notes: Vec::new(),
         }
@@ -109,6 +113,10 @@ impl Cache {
         if self.list_failed && self.listed() == [true; 3] {
             self.list_failed = false;
             self.notes.push(Note::Away(Duration::ZERO));
+        }
+        let is_away = |note: &Note| matches!(note, Note::Away(_));
+        if self.listed() == [true; 3] && !self.notes.iter().any(is_away) {
+            self.unpaired.clear();
         }
         std::mem::take(&mut self.notes)
     }
@@ -283,8 +291,12 @@ impl Cache {
             known.cloned().unwrap_or_else(|| text.into())
         };
         let attachment = Attachment::new(&meta, spec, &status, &self.finalizer, share, share_id);
+        let is_inherited = attachment.is_inherited();
         let (name, uid) = (meta.name.as_str().into(), attachment.uid.clone());
         let displaced = self.attachments.put(name, uid, &meta, ahead, attachment);
+        if is_inherited && !displaced.same_object && !self.attachments.is_listed() {
+            self.unpaired.insert(displaced.name.clone());
+        }
         self.attachment_displaced(Some(displaced));
     }
 
@@ -478,6 +490,11 @@ impl Cache {
             (old, _) => lost = old.and_then(|old| old.volume.ok()),
         }
         for attachment_name in self.by_pv.get(&name).cloned().collect::<Vec<_>>() {
+            if !self.pvs.is_listed() && self.unpaired.contains(&attachment_name) {
+                let later = lost.as_ref().map(|volume| &volume.handle);
+                self.index_handle(&attachment_name, later.or(outdated.as_ref()));
+                continue;
+            }
             if let Some(attachment) = self.attachments.get_mut(&attachment_name)
                 && attachment.is_inherited()
                 && attachment.memory.orphan_of.is_none()

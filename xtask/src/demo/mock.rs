@@ -75,7 +75,8 @@ async fn behave(call: Call, backend: Backend) -> Result<(), Status> {
     match (call.volume.as_str(), call.verb, tries) {
         ("vol-flaky", Verb::Publish, 1) => Err(Status::aborted("a snapshot is being taken")),
         ("vol-flaky", Verb::Publish, 2) => Err(Status::internal("the storage array is busy")),
-        ("vol-flaky", Verb::Unpublish, 1) => Err(Status::internal("the device is still open")),
+        // A refusal beside other calls is retried quietly at first, so one would not show.
+        ("vol-flaky", Verb::Unpublish, 1..=4) => Err(Status::internal("the device is still open")),
         _ => Ok(()),
     }
 }

@@ -22,7 +22,8 @@ pub(crate) struct Progress {
     pub repair: Option<NodeId>,
     pub(super) published: Option<Published>,
     /// The driver's answers to Unpublish: an OK, or that it does not know the volume or the ID.
-    pub(super) unpublished: BTreeMap<NodeId, Result<(), CallError>>,
+    /// With no record, a restore of etcd can change which disk the attachment stands for.
+    pub(super) unpublished: BTreeMap<(VolumeHandle, NodeId), Result<(), CallError>>,
     /// The API server refused an inherited attachment its record, which a detach can do without.
     pub(super) record_refused: bool,
     /// The disk, once the removal of the finalizer has been sent.
@@ -43,7 +44,12 @@ impl Progress {
         call: Call,
         answer: Result<PublishContext, CallError>,
     ) -> Result<(), Failure> {
-        let Call { verb, node_id, .. } = call;
+        let Call {
+            verb,
+            handle,
+            node_id,
+            ..
+        } = call;
         match (verb, answer) {
             (Verb::Publish(volume, _), Ok(context)) => {
                 let size: usize = context.iter().map(|(k, v)| k.len() + v.len()).sum();
@@ -61,10 +67,10 @@ impl Progress {
             (Verb::Publish(..), Err(error)) if error.code == Code::ResourceExhausted => {
                 return Err(Failure::refusal(&error, WaitReason::NodeFull));
             }
-            (Verb::Unpublish(_), Ok(_)) => drop(self.unpublished.insert(node_id, Ok(()))),
+            (Verb::Unpublish(_), Ok(_)) => drop(self.unpublished.insert((handle, node_id), Ok(()))),
             // The detach weighs this once every ID has answered.
             (Verb::Unpublish(_), Err(error)) if error.is_unknown_target() => {
-                self.unpublished.insert(node_id, Err(error));
+                self.unpublished.insert((handle, node_id), Err(error));
             }
             (_, Err(error)) => return Err(Failure::refusal(&error, WaitReason::Retry)),
         }

@@ -101,7 +101,7 @@ impl Cluster {
             unreached: false,
         };
         self.progress.unpublished.insert(
-            id.into(),
+            ("vol".into(), id.into()),
             if code == Code::Ok { Ok(()) } else { Err(error) },
         );
     }
@@ -404,13 +404,37 @@ fn a_restore_that_undoes_the_record_does_not_change_the_disk() {
 #[test]
 fn an_attachment_that_a_restore_brings_back_takes_no_handle_from_a_later_pv() {
     let mut cluster = Cluster::new();
-    cluster.pv("later", json!({ "uid": "later" }), json!({}));
+    let later = json!({ "uid": "later", "creationTimestamp": "2026-01-02T00:00:00Z" });
+    cluster.pv("later", later, json!({}));
     cluster.cache.distrust();
-    cluster.attachment("a", "n1", deleted(inherited()), true);
+    let mut metadata = deleted(inherited());
+    metadata["creationTimestamp"] = "2026-01-01T00:00:00Z".into();
+    cluster.attachment("a", "n1", metadata, true);
     let spec = json!({ "spec": { "csi": { "driver": "disk", "volumeHandle": "vol" } } });
     let restored = cluster.object("pv", json!({}), spec);
     cluster.cache.pvs_changed(Change::Listed(vec![restored]));
     cluster.expect("unpublish vol m1");
+}
+
+#[test]
+fn an_ok_for_one_disk_does_not_count_for_another() {
+    let mut cluster = Cluster::new();
+    cluster.attachment("a", "n1", deleted(inherited()), true);
+    cluster.answer("m1", Code::Ok);
+    cluster.pv("other", json!({}), json!({}));
+    cluster.expect("unpublish other m1");
+}
+
+#[test]
+fn a_pv_that_is_replaced_while_attachments_are_listed_is_still_theirs() {
+    let mut cluster = Cluster::new();
+    cluster.cache.attachments_changed(Change::ListStarts);
+    cluster.pv("other", json!({ "uid": "new" }), json!({}));
+    cluster.attachment("a", "n1", inherited(), true);
+    cluster
+        .cache
+        .attachments_changed(Change::ListEnds("9".into()));
+    cluster.expect("record vol");
 }
 
 #[test]

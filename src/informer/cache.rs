@@ -1,6 +1,6 @@
 //! This driver's objects, with indexes, and a note of each change that matters.
 
-use std::{collections::BTreeSet, sync::Arc, time::Duration};
+use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
 use super::{
     index::Index,
@@ -23,9 +23,8 @@ pub(crate) struct Cache {
     by_handle: Index<VolumeHandle>,
     /// A list found the server away while another kind was listed.
     list_failed: bool,
-    /// First seen in a list, and not yet beside whole lists of every kind. The PV that was cached
-    /// for one may be a later one from before a restore, so a list of PVs overrules it.
-    unpaired: BTreeSet<Name>,
+    /// PVs that went during a list of attachments, which may yet bring one that names them.
+    lost_pvs: BTreeMap<Name, Pv>,
     sharing: Sharing,
     notes: Vec<Note>,
 }
@@ -87,7 +86,7 @@ impl Cache {
             by_pv: Index::default(),
             by_handle: Index::default(),
             list_failed: false,
-            unpaired: BTreeSet::new(),
+            lost_pvs: BTreeMap::new(),
             sharing: Sharing::default(),
             notes: Vec::new(),
         }
@@ -113,10 +112,6 @@ impl Cache {
         if self.list_failed && self.listed() == [true; 3] {
             self.list_failed = false;
             self.notes.push(Note::Away(Duration::ZERO));
-        }
-        let is_away = |note: &Note| matches!(note, Note::Away(_));
-        if self.listed() == [true; 3] && !self.notes.iter().any(is_away) {
-            self.unpaired.clear();
         }
         std::mem::take(&mut self.notes)
     }
@@ -205,11 +200,14 @@ impl Cache {
             Change::Listed(page) => page
                 .into_iter()
                 .for_each(|object| self.put_attachment(object, false)),
-            Change::ListEnds(version) => self
-                .attachments
-                .end_list(&version)
-                .into_iter()
-                .for_each(|gone| self.attachment_displaced(Some(gone))),
+            Change::ListEnds(version) => {
+                for gone in self.attachments.end_list(&version) {
+                    self.attachment_displaced(Some(gone));
+                }
+                for (name, lost) in std::mem::take(&mut self.lost_pvs) {
+                    self.pair_attachments(&name, Some(&lost));
+                }
+            }
             Change::Applied(object) if self.attachments.watch_brings(&object.metadata, false) => {
                 self.put_attachment(object, false)
             }
@@ -291,12 +289,8 @@ impl Cache {
             known.cloned().unwrap_or_else(|| text.into())
         };
         let attachment = Attachment::new(&meta, spec, &status, &self.finalizer, share, share_id);
-        let is_inherited = attachment.is_inherited();
         let (name, uid) = (meta.name.as_str().into(), attachment.uid.clone());
         let displaced = self.attachments.put(name, uid, &meta, ahead, attachment);
-        if is_inherited && !displaced.same_object && !self.attachments.is_listed() {
-            self.unpaired.insert(displaced.name.clone());
-        }
         self.attachment_displaced(Some(displaced));
     }
 
@@ -343,27 +337,18 @@ impl Cache {
             if let Some(pv) = attachment.pv_name() {
                 self.by_pv.insert(pv, &name);
             }
-            self.index_handle(&name, None);
+            self.index_handle(&name);
             self.notes.push(Note::Attachment { name, anew });
         }
     }
 
-    /// `outdated` is the handle that the same PV had before, as an in-tree one with another zone label.
-    fn index_handle(&mut self, name: &Name, outdated: Option<&VolumeHandle>) {
+    fn index_handle(&mut self, name: &Name) {
         let Some(attachment) = self.attachments.get(name) else {
             return;
         };
-        // A PV from before a restore may be a later one than the attachment's. Its list will come.
-        let is_in_doubt = attachment
-            .pv_name()
-            .is_some_and(|pv| self.pvs.is_in_doubt(pv));
-        let volume = self.volume(attachment).filter(|_| !is_in_doubt);
-        let volume = attachment.memory.orphan_of.as_ref().or(volume);
+        let volume = (attachment.memory.orphan_of.as_ref()).or(self.volume(attachment));
         let recorded = attachment.valid_record().map(|record| &record.handle);
-        // A restore of etcd can undo the record, while the cached PV is still a later one.
-        let known = attachment.handle.as_ref();
-        let known = known.filter(|_| attachment.is_inherited() && known != outdated);
-        let handle = recorded.or(known).or(volume.map(|volume| &volume.handle));
+        let handle = recorded.or(volume.map(|volume| &volume.handle));
         if handle == attachment.handle.as_ref() {
             return;
         }
@@ -480,31 +465,29 @@ impl Cache {
             return;
         };
         let mut anew = true;
-        let (mut lost, mut outdated) = (None, None);
+        let mut lost = None;
         match (old, self.pvs.get_mut(&name).filter(|_| same_object)) {
             (Some(old), Some(new)) => {
                 new.confirmed = old.confirmed && new.has_finalizer;
                 anew = new.terminating != old.terminating || new.volume != old.volume;
-                outdated = old.volume.ok().map(|volume| volume.handle.clone());
             }
-            (old, _) => lost = old.and_then(|old| old.volume.ok()),
+            (old, _) => lost = old,
         }
-        for attachment_name in self.by_pv.get(&name).cloned().collect::<Vec<_>>() {
-            if !self.pvs.is_listed() && self.unpaired.contains(&attachment_name) {
-                let later = lost.as_ref().map(|volume| &volume.handle);
-                self.index_handle(&attachment_name, later.or(outdated.as_ref()));
-                continue;
-            }
-            if let Some(attachment) = self.attachments.get_mut(&attachment_name)
-                && attachment.is_inherited()
-                && attachment.memory.orphan_of.is_none()
-                && attachment.handle.as_ref() == lost.as_ref().map(|volume| &volume.handle)
-            {
-                attachment.memory.orphan_of.clone_from(&lost);
-            }
-            self.index_handle(&attachment_name, outdated.as_ref());
+        self.pair_attachments(&name, lost.as_ref());
+        if let Some(lost) = lost.filter(|pv| pv.has_finalizer && !self.attachments.is_listed()) {
+            self.lost_pvs.entry(name.clone()).or_insert(lost);
         }
         self.notes.push(Note::Pv { name, anew });
+    }
+
+    /// Works out again which disk each attachment of this PV stands for.
+    fn pair_attachments(&mut self, pv: &Name, lost: Option<&Pv>) {
+        for name in self.by_pv.get(pv).cloned().collect::<Vec<_>>() {
+            if let Some(attachment) = self.attachments.get_mut(&name) {
+                attachment.remember_own_pv(lost, self.pvs.get(pv));
+            }
+            self.index_handle(&name);
+        }
     }
 
     /// No request is about a CSINode, so the watch is never overtaken.

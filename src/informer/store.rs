@@ -122,12 +122,6 @@ impl<T> Store<T> {
         self.listed
     }
 
-    /// Whether the state held is from before the last call for a new list.
-    pub fn is_in_doubt(&self, name: &str) -> bool {
-        let entry = self.entries.get(name);
-        entry.is_some_and(|entry| entry.listed_in != self.lists)
-    }
-
     /// Makes [`Self::is_listed`] wait for the next list.
     pub fn distrust(&mut self) {
         self.listed = false;

@@ -8,7 +8,7 @@ use std::{
 use jiff::Timestamp;
 
 use super::{
-    Name, NodeId, Unusable, VolumeHandle,
+    Name, NodeId, Pv, Unusable, VolumeHandle,
     names::NODE_ID_ANNOTATION,
     record::{self, Annotations, Record, RecordError},
     volume::{CsiVolume, VolumeError},
@@ -55,6 +55,7 @@ pub(crate) struct Attachment {
     pub record: Result<Option<Box<Record>>, RecordError>,
     /// The annotations' text, where the two fields above would not give it back.
     unusual: Option<Box<Annotations>>,
+    created_at: i64,
     /// When it was created or, once terminating, deleted: seconds since the epoch.
     pub asked_at: i64,
     /// A digest of the metadata that others write, whose change is a request to try again.
@@ -77,7 +78,7 @@ pub(crate) struct Seen {
 /// What this process alone knows of an attachment. Losing it costs time, but never safety.
 #[derive(Default)]
 pub(crate) struct Memory {
-    /// The volume of a PV that went before this attachment had a record.
+    /// The volume of its own PV, once that has gone. It stands in for a record.
     pub orphan_of: Option<Arc<CsiVolume>>,
     /// A node ID that a write of ours is adding to the record, and may have added already.
     pub adding_id: Option<NodeId>,
@@ -147,8 +148,8 @@ impl Attachment {
             record.uid.iter_mut().for_each(|own| own.clone_from(&uid));
         }
         let (created, deleted) = (&meta.creation_timestamp, &meta.deletion_timestamp);
-        // Without a time that can be read, it counts as just asked for.
-        let asked_at = wire::time(deleted.as_deref().or(created.as_deref()));
+        // Without a time that can be read, it counts as just made, or just asked for.
+        let second = |text: Option<&str>| wire::time(text).unwrap_or(Timestamp::MAX).as_second();
         let mut attachment = Self {
             uid,
             node: share(&spec.node_name),
@@ -163,7 +164,8 @@ impl Attachment {
             node_id: node_id.map(share_id),
             record: record.map(|record| record.map(Box::new)),
             unusual: None,
-            asked_at: asked_at.unwrap_or(Timestamp::MAX).as_second(),
+            created_at: second(created.as_deref()),
+            asked_at: second(deleted.as_deref().or(created.as_deref())),
             foreign: foreign_digest(meta, finalizer),
             memory: Memory::default(),
             handle: None,
@@ -238,6 +240,18 @@ impl Attachment {
     /// Made by the Go sidecar, which keeps no record, or copied with its finalizer.
     pub fn is_inherited(&self) -> bool {
         self.has_finalizer && matches!(self.record, Ok(None))
+    }
+
+    /// Its PV's name now stands for `current`, and no longer for `lost`. A PV can be made anew for
+    /// another disk, and a restore of etcd shows the two in either order. Its own PV is the one that
+    /// was there when it was created. Within one second, that is the one seen first.
+    pub fn remember_own_pv(&mut self, lost: Option<&Pv>, current: Option<&Pv>) {
+        if current.is_some_and(|pv| pv.created_at < self.created_at) {
+            self.memory.orphan_of = None;
+        } else if self.has_finalizer && self.memory.orphan_of.is_none() {
+            let own = lost.filter(|pv| pv.created_at <= self.created_at);
+            self.memory.orphan_of = own.and_then(|pv| pv.volume.as_ref().ok().cloned());
+        }
     }
 
     /// No attacher has touched it, so no Publish has ever been sent for it.

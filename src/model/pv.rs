@@ -2,16 +2,20 @@
 
 use std::sync::Arc;
 
+use jiff::Timestamp;
+
 use super::{
     Subject,
     volume::{CsiVolume, Sharing, VolumeError, VolumeSpec},
-    wire::Meta,
+    wire::{self, Meta},
 };
 
 const MIGRATED_TO: &str = "pv.kubernetes.io/migrated-to";
 
 pub(crate) struct Pv {
     pub volume: Result<Arc<CsiVolume>, Box<Unusable<VolumeError>>>,
+    /// Seconds since the epoch.
+    pub created_at: i64,
     pub terminating: bool,
     pub has_finalizer: bool,
     /// A reply in this term showed the finalizer, and so has every state since. The watch alone
@@ -53,7 +57,9 @@ impl Pv {
         let claim = spec.claim_ref.as_ref().filter(|it| !it.uid.is_empty());
         let claim = claim.map(|it| format!("{}/{}/{}", it.namespace, it.name, it.uid).into());
         let options = spec.mount_options.clone();
+        let created_at = wire::time(meta.creation_timestamp.as_deref());
         Self {
+            created_at: created_at.unwrap_or(Timestamp::MAX).as_second(),
             volume: CsiVolume::from_pv(meta, spec)
                 .map(|volume| sharing.share(volume))
                 .map_err(|error| Unusable::new(error, options)),

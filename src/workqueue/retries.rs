@@ -212,7 +212,7 @@ impl<K: Ord + Clone> Retries<K> {
         }
         // Steps of the golden ratio spread evenly, and no delay is longer than the flags say.
         self.jitter = (self.jitter + 0.618_034).fract();
-        let after = after.mul_f64(1.0 - 0.2 * self.jitter);
+        let after = after.mul_f64(1.0 - 0.1 * self.jitter);
         NextTry { after, is_quiet }
     }
 

@@ -6,6 +6,7 @@
 use std::{collections::BTreeMap, sync::Arc};
 
 use bytes::Bytes;
+use jiff::{SignedDuration, Timestamp};
 use serde_json::json;
 use tokio::sync::mpsc;
 
@@ -169,7 +170,10 @@ impl World {
         let revision = self.store.revision;
         if old.is_none() {
             (object.born, object.metadata.uid) = (revision, format!("uid-{revision}"));
-            object.metadata.creation_timestamp = Some(TIMESTAMP.into());
+            // What is there at the start is older than all that follows.
+            let age = SignedDuration::from_secs(self.now().div_ceil(1000) as i64);
+            let created = TIMESTAMP.parse::<Timestamp>().unwrap() + age;
+            object.metadata.creation_timestamp = Some(created.to_string());
         }
         if object.is_terminating() {
             object.deleted.get_or_insert(revision);

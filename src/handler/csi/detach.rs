@@ -31,8 +31,8 @@ impl Case<'_> {
         let is_shared = |id: &&NodeId| self.users(handle, id).next().is_some();
         let (shared, ours): (Vec<_>, Vec<_>) = ids.into_iter().partition(is_shared);
 
-        let answers = &self.progress.unpublished;
-        if let Some(&node_id) = ours.iter().find(|id| !answers.contains_key(**id)) {
+        let answer = |id: &NodeId| self.progress.unpublished.get(&(handle.clone(), id.clone()));
+        if let Some(&node_id) = ours.iter().find(|id| answer(id).is_none()) {
             return Ok(Step::Do(Action::Call(Call {
                 verb: Verb::Unpublish(volume.cloned()),
                 handle: handle.clone(),
@@ -42,11 +42,9 @@ impl Case<'_> {
         }
         // NOT_FOUND may mean an unknown machine or an unknown volume. It is excused for an old ID
         // only if an OK for the current ID shows that the driver knows the volume.
-        let mut doubts = ours
-            .iter()
-            .filter_map(|id| answers.get(*id)?.as_ref().err());
+        let mut doubts = ours.iter().filter_map(|id| answer(id)?.as_ref().err());
         if let Some(error) = doubts.next_back()
-            && answers.get(current) != Some(&Ok(()))
+            && answer(current) != Some(&Ok(()))
         {
             return Err(Step::Fail(Failure::refusal(error, WaitReason::Retry)));
         }

@@ -59,7 +59,7 @@ fn a_call_that_fails_alone_is_told_of_at_once_and_backs_off_within_the_flags() {
     for longest in [1, 2, 4, 8, 16, 32, 64, 128, 256, 300, 300].map(Duration::from_secs) {
         let next = queue.call(0, 0, Attach, Verdict::Refused).unwrap();
         assert!(
-            !next.is_quiet && (longest.mul_f64(0.8)..=longest).contains(&next.after),
+            !next.is_quiet && (longest.mul_f64(0.9)..=longest).contains(&next.after),
             "{next:?}"
         );
         queue.now += next.after;

@@ -154,6 +154,44 @@ fn an_inherited_attachment_keeps_its_disk_when_a_restore_brings_its_pv_back() {
 }
 
 #[test]
+fn an_inherited_attachment_gets_its_disk_back_though_a_later_pv_was_seen_first() {
+    case("", |s| {
+        s.plain_volume("a");
+        s.world().inherit("a", "n1", Stage::Attached, false);
+        let backup = s.world().store.back_up();
+        s.always("GET persistentvolumes", Twist::Refuse(503));
+        s.wait(1000);
+        s.world().force_delete(Kind::Volume, "a");
+        s.volume("a", "later", Disk::default());
+        s.mend();
+        s.wait(10_000);
+        restore(s, backup);
+        s.wait(10_000);
+        s.detach("a-n1");
+        assert!(s.disks().is_empty());
+    });
+}
+
+#[test]
+fn an_inherited_attachment_does_not_get_the_disk_of_a_pv_that_went_before_it_came() {
+    case("", |s| {
+        s.plain_volume("a");
+        s.wait(1000);
+        s.world().store.silence_watches();
+        s.world().force_delete(Kind::Volume, "a");
+        s.volume("a", "later", Disk::default());
+        s.wait(2000);
+        s.world().inherit("a", "n1", Stage::Attached, false);
+        s.always("GET persistentvolumes", Twist::Slow(1000));
+        let backup = s.world().store.back_up();
+        restore(s, backup);
+        s.wait(10_000);
+        s.detach("a-n1");
+        assert!(s.disks().is_empty());
+    });
+}
+
+#[test]
 fn a_list_that_finds_the_server_away_has_the_other_kinds_listed_again() {
     case("", |s| {
         s.ask("a", "n1");

@@ -80,6 +80,7 @@ pub(crate) struct Seen {
 pub(crate) struct Memory {
     /// The volume of its own PV, once that has gone. It stands in for a record.
     pub orphan_of: Option<Arc<CsiVolume>>,
+    pub lost_pv_created_at: i64,
     /// A node ID that a write of ours is adding to the record, and may have added already.
     pub adding_id: Option<NodeId>,
     pub publishes: Publishes,
@@ -243,14 +244,17 @@ impl Attachment {
     }
 
     /// Its PV's name now stands for `current`, and no longer for `lost`. A PV can be made anew for
-    /// another disk, and a restore of etcd shows the two in either order. Its own PV is the one that
-    /// was there when it was created. Within one second, that is the one seen first.
+    /// another disk, and a restore of etcd shows the two in either order. So it keeps to the PV that
+    /// it saw first, unless another is older than that one, or than the attachment itself.
     pub fn remember_own_pv(&mut self, lost: Option<&Pv>, current: Option<&Pv>) {
-        if current.is_some_and(|pv| pv.created_at < self.created_at) {
-            self.memory.orphan_of = None;
-        } else if self.has_finalizer && self.memory.orphan_of.is_none() {
-            let own = lost.filter(|pv| pv.created_at <= self.created_at);
-            self.memory.orphan_of = own.and_then(|pv| pv.volume.as_ref().ok().cloned());
+        let memory = &mut self.memory;
+        if let Some(lost) = lost.filter(|_| self.has_finalizer && memory.orphan_of.is_none()) {
+            memory.orphan_of = lost.volume.as_ref().ok().cloned();
+            memory.lost_pv_created_at = lost.created_at;
+        }
+        if current.is_some_and(|pv| pv.created_at < self.created_at.max(memory.lost_pv_created_at))
+        {
+            memory.orphan_of = None;
         }
     }
 

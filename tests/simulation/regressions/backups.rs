@@ -192,6 +192,21 @@ fn an_inherited_attachment_does_not_get_the_disk_of_a_pv_that_went_before_it_cam
 }
 
 #[test]
+fn a_pv_that_was_made_anew_for_an_inherited_attachment_need_not_stay() {
+    case("", |s| {
+        s.plain_volume("a");
+        s.world().inherit("a", "n1", Stage::Attached, false);
+        s.world().force_delete(Kind::Volume, "a");
+        s.wait(2000);
+        s.volume("a", "vol-a", Disk::default());
+        s.wait(1000);
+        s.world().force_delete(Kind::Volume, "a");
+        s.detach("a-n1");
+        assert!(s.disks().is_empty());
+    });
+}
+
+#[test]
 fn a_list_that_finds_the_server_away_has_the_other_kinds_listed_again() {
     case("", |s| {
         s.ask("a", "n1");

@@ -411,7 +411,8 @@ fn an_attachment_that_a_restore_brings_back_takes_no_handle_from_a_later_pv() {
     metadata["creationTimestamp"] = "2026-01-01T00:00:00Z".into();
     cluster.attachment("a", "n1", metadata, true);
     let spec = json!({ "spec": { "csi": { "driver": "disk", "volumeHandle": "vol" } } });
-    let restored = cluster.object("pv", json!({}), spec);
+    let metadata = json!({ "creationTimestamp": "2026-01-01T00:00:00Z" });
+    let restored = cluster.object("pv", metadata, spec);
     cluster.cache.pvs_changed(Change::Listed(vec![restored]));
     cluster.expect("unpublish vol m1");
 }

@@ -1,29 +1,28 @@
 //! The rule of admission: how many calls may be in flight, and how fast they start.
 //!
 //! The [`Floor`] is what the Go sidecar would do with the same flags: ten calls at once, and 1.7
-//! starts a second. A call may always go as the floor allows, so a wrong guess costs little. The one
-//! exception is a short *hold*, while a limit under the floor keeps proving true.
+//! starts a second. A call may always go as the floor allows, so a wrong guess costs little. The floor
+//! gives way only to a limit under it that keeps proving true.
 //!
 //! All above the floor is earned, by each direction's [`Window`]:
 //!
-//! | What is seen | What follows |
-//! | --- | --- |
-//! | A call succeeds under some load | The window grows to two to four times that load |
-//! | Calls take longer | It is what the back end finishes in four usual lengths, and inside the timeout |
-//! | More calls finish less work | A ceiling between the two loads |
-//! | Three calls in a row are refused | A ceiling at what the back end holds, and starts are paced |
-//! | Three calls in a row time out | A ceiling at half the load |
-//! | Calls succeed under a ceiling | It rises, by a step that doubles with each round |
-//! | No call has needed it for a while | It starts cold again |
+//! | What is seen | What follows | Where |
+//! | --- | --- | --- |
+//! | Calls are as quick as under light load | The window grows to two to four times their load | `earned.rs` |
+//! | They take `s` times as long, or time out | It is their load divided by `√s` | `earned.rs` |
+//! | Three calls in a row are refused | A ceiling at what the back end holds, and starts are paced | `window.rs` |
+//! | Calls succeed under the ceiling | It rises, by a step that doubles with each round | `ceiling.rs` |
+//! | A call is refused beside others for its node | That node gets a cap | `overlap.rs` |
+//! | The driver dies under load | Both directions together stay under that load | `crashes.rs` |
+//! | No call has needed the window for a while | It starts cold again | `window.rs` |
 //!
 //! The code of a refusal does not matter. A full back end refuses the next call too and takes the
-//! retry, while a broken volume fails alone and fails again. `trust.rs` weighs which it is.
-//!
-//! Two more limits cover both directions: a cap for each node ([`Overlap`]), and the load that
-//! killed the driver ([`Crashes`]).
+//! retry, while a broken volume fails alone and fails again. `trust.rs` weighs which it is, from the
+//! order of starts that `starts.rs` keeps.
 
+mod ceiling;
 mod crashes;
-mod lengths;
+mod earned;
 mod overlap;
 mod starts;
 mod trust;
@@ -150,7 +149,7 @@ impl Admission {
         self.windows.iter().map(Window::load).sum()
     }
 
-    /// Whether calls have lately succeeded under load.
+    /// Whether calls have lately succeeded.
     pub fn is_busy(&self, now: Instant) -> bool {
         self.windows.iter().any(|window| window.is_busy(now))
     }
@@ -177,9 +176,7 @@ impl Admission {
 
     /// Before new work: forgets what is stale, and takes over what an idle direction has just earned.
     pub fn refresh(&mut self, direction: Direction, other_is_idle: bool, now: Instant) {
-        let (own, other) = match (direction, &mut self.windows) {
-            (Direction::Attach, [own, other]) | (Direction::Detach, [other, own]) => (own, other),
-        };
+        let (own, other) = split(&mut self.windows, direction);
         if own.is_stale(now) {
             own.start_cold(now);
             if other.is_stale(now) {
@@ -189,6 +186,30 @@ impl Admission {
         if other_is_idle && !other.is_stale(now) {
             own.inherit(other, now);
         }
+    }
+
+    pub fn succeeded(
+        &mut self,
+        direction: Direction,
+        call: Ticket,
+        work_waits: bool,
+        now: Instant,
+    ) {
+        let (own, other) = split(&mut self.windows, direction);
+        own.succeeded(call, other.load(), work_waits, now);
+        other.measure_with(own, now);
+    }
+
+    pub fn timed_out(&mut self, direction: Direction, call: Ticket, now: Instant) {
+        let (own, other) = split(&mut self.windows, direction);
+        own.timed_out(call, other.load(), now);
+        other.measure_with(own, now);
+    }
+
+    /// A refusal may come from a quota that the other direction has filled.
+    pub fn ask_for_room(&mut self, direction: Direction) {
+        let (own, other) = split(&mut self.windows, direction);
+        other.make_room(own.load());
     }
 
     pub fn driver_returned(&mut self, now: Instant) {
@@ -227,5 +248,12 @@ impl Admission {
     fn shares_the_floor(&self) -> bool {
         let is_small = |window: &Window| window.size() <= self.floor.calls;
         self.windows.iter().all(is_small)
+    }
+}
+
+/// This direction's window, and the other's.
+fn split(windows: &mut [Window; 2], direction: Direction) -> (&mut Window, &mut Window) {
+    match (direction, windows) {
+        (Direction::Attach, [own, other]) | (Direction::Detach, [other, own]) => (own, other),
     }
 }

@@ -1,9 +1,17 @@
 //! One direction's latest calls, in the order of their starts, and the load that they make.
 
-use std::{collections::VecDeque, time::Instant};
+use std::{
+    collections::VecDeque,
+    time::{Duration, Instant},
+};
+
+use super::earned::Sample;
 
 /// How far a streak is followed each way.
 const REACH: usize = 64;
+
+/// A call that starts within this time of a refusal meets the same back end.
+const AT_ONCE: Duration = Duration::from_millis(20);
 
 /// What was noted when a call started.
 #[derive(Clone, Copy)]
@@ -14,7 +22,7 @@ pub(crate) struct Ticket {
     /// Calls in flight, itself included.
     pub(super) load: usize,
     /// Nothing had succeeded since the cold start.
-    pub(super) in_first_round: bool,
+    in_first_round: bool,
     number: u64,
     call_seconds: f64,
     successes: u64,
@@ -25,7 +33,6 @@ pub(crate) struct Ticket {
 pub(crate) enum Sign {
     None,
     Refusal,
-    Timeout,
 }
 
 /// What a refusal says if the next call is taken.
@@ -42,7 +49,7 @@ struct Start {
     at: Instant,
     load: usize,
     failed: Option<Sign>,
-    /// Set if it failed in no streak.
+    failed_at: Instant,
     if_alone: IfAlone,
 }
 
@@ -78,6 +85,7 @@ impl Starts {
             at: now,
             load: self.load,
             failed: None,
+            failed_at: now,
             if_alone: IfAlone::Nothing,
         });
         self.started += 1;
@@ -111,37 +119,60 @@ impl Starts {
         call.number >= self.cut_at
     }
 
-    /// Gives its mean load.
-    pub fn succeeded(&mut self, call: Ticket, took: f64) -> f64 {
+    pub fn succeeded(&mut self) {
         self.successes += 1;
-        ((self.call_seconds.0 - call.call_seconds) / took).max(1.0)
     }
 
-    pub fn successes_since(&self, call: Ticket) -> f64 {
-        (self.successes - call.successes) as f64
+    /// `beside` is the other direction's load.
+    pub fn sample(&self, call: Ticket, beside: usize, now: Instant) -> Sample {
+        let took = (now - call.at).as_secs_f64().max(0.001);
+        let load = ((self.call_seconds_at(now) - call.call_seconds) / took).max(1.0);
+        Sample {
+            took,
+            load,
+            together: load + beside as f64,
+            at_start: call.load as f64,
+            finished: (self.successes - call.successes) as f64,
+            is_first: call.in_first_round,
+        }
     }
 
     /// What the call that started just before this one says, now that this one was taken.
-    pub fn lone_failure_before(&self, call: Ticket) -> IfAlone {
-        let previous = self.place(call).and_then(|place| place.checked_sub(1));
-        previous.map_or(IfAlone::Nothing, |place| self.latest[place].if_alone)
+    pub fn refusal_just_before(&self, call: Ticket) -> IfAlone {
+        let was_alike = |it: &&Start| call.at <= it.failed_at + AT_ONCE && call.load >= it.load;
+        let before = self.before(call).filter(was_alike);
+        before.map_or(IfAlone::Nothing, |it| it.if_alone)
     }
 
-    /// Gives by how many signs the failed starts around this one exceed a `streak`, if they make one.
-    pub fn failed(&mut self, call: Ticket, sign: Sign, streak: usize) -> Option<usize> {
-        let place = self.place(call)?;
-        self.latest[place].failed = Some(sign);
+    pub fn follows_a_refusal(&self, call: Ticket) -> bool {
+        self.before(call).is_some_and(|it| it.failed.is_some())
+    }
+
+    /// Gives whether the refused starts around this one make a `streak` of signs.
+    pub fn refused(
+        &mut self,
+        call: Ticket,
+        sign: Sign,
+        if_alone: IfAlone,
+        streak: usize,
+        now: Instant,
+    ) -> bool {
+        let Some(place) = self.place(call) else {
+            return false;
+        };
+        let start = &mut self.latest[place];
+        (start.failed, start.failed_at, start.if_alone) = (Some(sign), now, if_alone);
         // Under a quota, the calls that fill freed slots succeed between those that are one too many.
         let since_cut = call.number.saturating_sub(self.cut_at) as usize;
         let at_this_load = self.run(place, since_cut.min(REACH), call.load);
-        let signs = self.run(place, REACH, 0).max(at_this_load.min(streak));
-        signs.checked_sub(streak).filter(|_| sign != Sign::None)
+        sign != Sign::None && self.run(place, REACH, 0).max(at_this_load) >= streak
     }
 
-    pub fn mark_lone(&mut self, call: Ticket, if_alone: IfAlone) {
-        if let Some(place) = self.place(call) {
-            self.latest[place].if_alone = if_alone;
-        }
+    /// The time from the last start that was not refused.
+    pub fn since_taken(&self, now: Instant) -> Duration {
+        let taken = self.latest.iter().rev().find(|it| it.failed.is_none());
+        let at = taken.or(self.latest.front()).map_or(now, |it| it.at);
+        now.saturating_duration_since(at)
     }
 
     /// Calls a second that the back end took, of the latest.
@@ -149,7 +180,7 @@ impl Starts {
         let mut latest = self.latest.iter().rev().take(16 + self.load);
         let taken = latest.clone().filter(|it| it.failed.is_none()).count();
         let since = latest.next_back().filter(|oldest| oldest.at < now)?.at;
-        Some((taken + 1) as f64 / (now - since).as_secs_f64())
+        Some((taken as f64 + 0.5) / (now - since).as_secs_f64())
     }
 
     /// The signs in the unbroken run of failures around a place, among starts under this load or more.
@@ -162,14 +193,21 @@ impl Starts {
         run.filter(|sign| *sign != Sign::None).count()
     }
 
+    fn before(&self, call: Ticket) -> Option<&Start> {
+        self.latest.get(self.place(call)?.checked_sub(1)?)
+    }
+
     fn place(&self, call: Ticket) -> Option<usize> {
         let age = (self.started - call.number) as usize;
         self.latest.len().checked_sub(age)
     }
 
     fn set_load(&mut self, load: usize, now: Instant) {
+        (self.call_seconds, self.load) = ((self.call_seconds_at(now), now), load);
+    }
+
+    fn call_seconds_at(&self, now: Instant) -> f64 {
         let (sum, until) = self.call_seconds;
-        self.call_seconds = (sum + self.load as f64 * (now - until).as_secs_f64(), now);
-        self.load = load;
+        sum + self.load as f64 * (now - until).as_secs_f64()
     }
 }

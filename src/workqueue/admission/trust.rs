@@ -60,13 +60,10 @@ impl Trust {
         self.balance > 0.0
     }
 
-    pub(super) fn hold_after_a_refusal(&mut self, now: Instant) {
+    /// Something under the floor has shown a limit, so the floor gives way for a while.
+    pub fn hold(&mut self, now: Instant) {
         let time = HOLD_PER_UNIT.mul_f64(self.balance.max(0.0));
-        self.hold(now + time.min(LONGEST_HOLD));
-    }
-
-    pub(super) fn hold(&mut self, until: Instant) {
-        self.held_until = self.held_until.max(Some(until));
+        self.held_until = self.held_until.max(Some(now + time.min(LONGEST_HOLD)));
     }
 
     /// A success past the learned limits says little for them.
@@ -76,21 +73,20 @@ impl Trust {
 
     /// No broken volume succeeds after a failure, and chance seldom explains a whole streak of them.
     pub(super) fn succeeded_after(&mut self, failures: u32) {
-        if failures as usize >= STREAK {
-            (self.relented, self.balance) = (MOST_RELENTED, BALANCE[1]);
-        } else {
-            self.relented = (self.relented + 1).min(MOST_RELENTED);
-            self.add(1.0);
-        }
+        self.relented = match failures as usize {
+            STREAK.. => MOST_RELENTED,
+            _ => (self.relented + 1).min(MOST_RELENTED),
+        };
     }
 
-    pub(super) fn refused(&mut self) {
-        self.add(-1.0);
+    /// A refusal within the learned limits speaks against them. One past them is to be expected.
+    pub(super) fn refused(&mut self, at_floor: bool) {
+        self.add(if at_floor { -0.5 } else { -2.0 });
     }
 
     /// A call failed though the back end had room, or after a long pause.
     pub(super) fn failed_anyway(&mut self, at_its_retry: bool) {
-        self.add(-self.balance / 2.0 - 2.0);
+        self.add(-8.0);
         self.relented = (self.relented - i32::from(at_its_retry)).max(-MOST_RELENTED);
     }
 

@@ -68,17 +68,19 @@ impl<K: Ord + Clone> Calls<K> {
                 .overlap
                 .succeeded(&spec.handle, flight.on_volume, to_volume);
         }
-        let beside = self.admission.window(lane.direction.other()).load();
         let window = self.admission.window_mut(lane.direction);
         if self.retries.succeeded(key, lane, now) {
             window.outage_ended(now);
-        } else if failures > 0 {
+        } else if failures > 0 && flight.timeouts == 0 {
             window.relented(failures, to_node);
         }
         if let Some(ticket) = flight.ticket {
-            window.succeeded(ticket, beside, self.lines.has_waiting(lane.direction), now);
-            for direction in Direction::BOTH {
-                self.find_hung_before(id, direction, direction == lane.direction, now);
+            let work_waits = self.lines.has_waiting(lane.direction);
+            (self.admission).succeeded(lane.direction, ticket, work_waits, now);
+            if (self.admission.window(lane.direction)).is_quick(now - ticket.at) {
+                for direction in Direction::BOTH {
+                    self.find_hung_before(id, direction, direction == lane.direction, now);
+                }
             }
         }
     }
@@ -138,12 +140,7 @@ impl<K: Ord + Clone> Calls<K> {
                 true => Blame::Pending(due_in.saturating_sub(age).min(self.timeout / 2)),
                 false => Blame::Request,
             };
-            let is_sign = window.is_overdue_after(timeouts);
-            (
-                blame,
-                if is_sign { Sign::Timeout } else { Sign::None },
-                IfAlone::Nothing,
-            )
+            (blame, Sign::None, IfAlone::Nothing)
         } else {
             self.lines.refused(lane);
             self.blame_refusal(flight, limit_is_proven)
@@ -152,15 +149,21 @@ impl<K: Ord + Clone> Calls<K> {
         let oldest = self.flights.counted(lane.direction).next();
         let all_fails = oldest.is_none_or(|(oldest, _)| oldest >= id);
         let is_crowded = flight.had_company && self.admission.is_busy(now);
+        if let Some(ticket) = flight.ticket.filter(|_| verdict == Verdict::TimedOut) {
+            self.admission.timed_out(lane.direction, ticket, now);
+        }
         let window = self.admission.window_mut(lane.direction);
-        if let Some(ticket) = flight.ticket.filter(|_| !is_pending) {
-            let in_streak = window.failed(ticket, sign, if_alone, now);
-            let shows_a_limit =
-                in_streak || blame == Blame::Node || (ticket.at_floor && sign != Sign::None);
+        if let Some(ticket) = flight.ticket.filter(|_| !may_be_at_work) {
+            let in_streak = window.refused(ticket, sign, if_alone, now);
+            // One refusal on a node may be a broken volume.
+            let node_refuses = limit_is_proven || self.lines.lane(lane).refusals > 1;
+            let shows_a_limit = in_streak
+                || (blame == Blame::Node && node_refuses)
+                || (ticket.at_floor && sign != Sign::None);
             // If nothing is taken, this may be a run of broken volumes, which the floor gets through.
-            let is_believed = !all_fails || limit_is_proven || sign == Sign::Timeout;
+            let is_believed = !all_fails || limit_is_proven;
             if shows_a_limit && is_believed && !self.retries.is_outage(lane.direction) {
-                window.hold(sign, now);
+                window.trust.hold(now);
             }
         }
         let detaches = self.lines.lane(&lane.towards(Direction::Detach));
@@ -178,6 +181,9 @@ impl<K: Ord + Clone> Calls<K> {
         let next_try = is_wanted.then(|| self.retries.failed(key, &failure, now));
         if self.retries.is_outage(lane.direction) && verdict != Verdict::TimedOut {
             window.outage_goes_on(now);
+        }
+        if sign == Sign::Refusal && blame != Blame::Node {
+            self.admission.ask_for_room(lane.direction);
         }
         next_try
     }
@@ -232,7 +238,7 @@ impl<K: Ord + Clone> Calls<K> {
         }
     }
 
-    /// A success that overtook overdue calls shows that the driver itself has room. One in the other
+    /// A quick success that overtook overdue calls shows that the driver itself has room. One in the other
     /// direction does not tell how long this one's calls usually take.
     fn find_hung_before(
         &mut self,
@@ -244,7 +250,7 @@ impl<K: Ord + Clone> Calls<K> {
         let window = self.admission.window(direction);
         let overdue = match window.usual_length() {
             None if !is_own => self.timeout / 2,
-            _ if window.is_buried() => self.overdue_after(direction).max(self.timeout),
+            _ if window.has_slowed() => self.overdue_after(direction).max(self.timeout),
             _ => self.overdue_after(direction),
         };
         loop {

@@ -306,7 +306,7 @@ fn the_window_follows_a_back_end_that_changes() {
         );
     }
     let slowing = BackEnd::new(at_once(200, QUEUED, 0.2)).then(5.0, at_once(200, QUEUED, 2.0));
-    assert_within(&serve(&slowing, &burst(4500 + 6000, 100)), 65.0, 1.4, 0, 0);
+    assert_within(&serve(&slowing, &burst(4500 + 6000, 100)), 65.0, 1.1, 0, 0);
 }
 
 #[test]
@@ -317,7 +317,7 @@ fn calls_that_vary_tenfold_do_not_confuse_the_window() {
         let mut dice = fastrand::Rng::with_seed(1);
         let jobs = changed(burst(6000, 100), |_, job| job.weight = weight(dice.f64()));
         let large = BackEnd::new(at_once(100, QUEUED, 1.0));
-        assert_within(&serve(&large, &jobs), 60.0 * mean, 1.4, 0, 0);
+        assert_within(&serve(&large, &jobs), 60.0 * mean, 1.15, 0, 0);
         let small = BackEnd::new(at_once(8, Excess::Queued(24), 1.0));
         assert_within(&serve(&small, &jobs[..600]), 75.0 * mean, 1.15, 29, 0);
     }
@@ -416,6 +416,16 @@ fn throttled_attaches_do_not_hold_up_detaches() {
         };
         let outcome = serve(&back_end, &jobs);
         assert!(outcome.longest[Detach as usize] < 4.1, "{outcome:?}");
+    }
+}
+
+#[test]
+fn detaches_get_a_share_of_a_quota_that_attaches_have_filled() {
+    let jobs = [burst(1000, 40), detaches(10, 40.0, 0.0)].concat();
+    for slots in [5, 15, 40] {
+        let shared = BackEnd::new(at_once(slots, Excess::Refused, 2.0));
+        let outcome = serve(&shared, &jobs);
+        assert!(outcome.longest[Detach as usize] < 20.0, "{outcome:?}");
     }
 }
 

@@ -205,7 +205,7 @@ impl Cache {
                     self.attachment_displaced(Some(gone));
                 }
                 for (name, lost) in std::mem::take(&mut self.lost_pvs) {
-                    self.pair_attachments(&name, Some(&lost));
+                    self.pair_attachments(&name, Some(&lost), true);
                 }
             }
             Change::Applied(object) if self.attachments.watch_brings(&object.metadata, false) => {
@@ -473,7 +473,7 @@ impl Cache {
             }
             (old, _) => lost = old,
         }
-        self.pair_attachments(&name, lost.as_ref());
+        self.pair_attachments(&name, lost.as_ref(), !self.pvs.is_listed());
         if let Some(lost) = lost.filter(|pv| pv.has_finalizer && !self.attachments.is_listed()) {
             self.lost_pvs.entry(name.clone()).or_insert(lost);
         }
@@ -481,10 +481,10 @@ impl Cache {
     }
 
     /// Works out again which disk each attachment of this PV stands for.
-    fn pair_attachments(&mut self, pv: &Name, lost: Option<&Pv>) {
+    fn pair_attachments(&mut self, pv: &Name, lost: Option<&Pv>, by_list: bool) {
         for name in self.by_pv.get(pv).cloned().collect::<Vec<_>>() {
             if let Some(attachment) = self.attachments.get_mut(&name) {
-                attachment.remember_own_pv(lost, self.pvs.get(pv));
+                attachment.remember_own_pv(lost, self.pvs.get(pv), by_list);
             }
             self.index_handle(&name);
         }

@@ -246,13 +246,16 @@ impl Attachment {
     /// Its PV's name now stands for `current`, and no longer for `lost`. A PV can be made anew for
     /// another disk, and a restore of etcd shows the two in either order. So it keeps to the PV that
     /// it saw first, unless another is older than that one, or than the attachment itself.
-    pub fn remember_own_pv(&mut self, lost: Option<&Pv>, current: Option<&Pv>) {
+    /// `by_list`: the cache may have been long out of date, so a PV of the same second counts as older.
+    pub fn remember_own_pv(&mut self, lost: Option<&Pv>, current: Option<&Pv>, by_list: bool) {
         let memory = &mut self.memory;
         if let Some(lost) = lost.filter(|_| self.has_finalizer && memory.orphan_of.is_none()) {
             memory.orphan_of = lost.volume.as_ref().ok().cloned();
             memory.lost_pv_created_at = lost.created_at;
         }
-        if current.is_some_and(|pv| pv.created_at < self.created_at.max(memory.lost_pv_created_at))
+        let own_before = self.created_at.saturating_add(by_list.into());
+        let first = memory.lost_pv_created_at;
+        if current.is_some_and(|pv| pv.created_at != first && pv.created_at < own_before.max(first))
         {
             memory.orphan_of = None;
         }

@@ -173,7 +173,7 @@ impl<K: Ord + Clone> Lines<K> {
         })
     }
 
-    /// The first healthy lane in turn, or else a parked one, for a call that needs a slot.
+    /// The first healthy lane in turn, or else a healthy one that is parked, for a call that needs a slot.
     pub fn pick_even_if_parked(
         &self,
         direction: Direction,
@@ -184,7 +184,8 @@ impl<K: Ord + Clone> Lines<K> {
         self.pick(direction, is_fit).or_else(|| {
             Line::ALL.into_iter().find_map(|line| {
                 let parked = self.ranked(direction, line, PARKED..PARKED + 1);
-                let (_, lane) = parked.take(CANDIDATES).find(|(_, lane)| has_room(lane))?;
+                let mut lanes = parked.take(CANDIDATES).map(|(_, lane)| lane);
+                let lane = lanes.find(|lane| !self.lane(lane).is_sick && has_room(lane))?;
                 Some((lane, line))
             })
         })

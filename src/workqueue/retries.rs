@@ -16,6 +16,8 @@ const PROBED: usize = 3;
 const OUTAGE: usize = 10;
 /// Quiet retries of one object: in doubt, and once the back end has shown a limit.
 const QUIET: [u32; 2] = [1, 3];
+/// After so many failures beside other calls, a backoff doubles like any other.
+const CROWDED_TRIES: u32 = 12;
 /// The first pause before a quiet retry, unless `--retry-interval-start` is shorter.
 const QUIET_PAUSE: Duration = Duration::from_secs(1);
 
@@ -200,7 +202,7 @@ impl<K: Ord + Clone> Retries<K> {
             Blame::Node | Blame::Volume if is_quiet => Duration::ZERO,
             _ if is_quiet => pause,
             // Losing to our own calls must not double the backoff, which would outlast them.
-            _ if failure.is_crowded => self
+            _ if failure.is_crowded && history.failures <= CROWDED_TRIES => self
                 .start
                 .saturating_mul(history.failures.max(1))
                 .min(self.max),
@@ -261,6 +263,9 @@ impl<K: Ord + Clone> Retries<K> {
             self.stop_waiting_for_room(key, &lane.node);
             let run = &mut self.runs[lane.direction as usize];
             run.take_if(|run| run.keys.remove(key) && run.keys.is_empty());
+            if let Some(run) = run {
+                run.fresh = run.fresh.min(run.keys.len());
+            }
         }
     }
 

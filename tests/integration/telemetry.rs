@@ -94,6 +94,8 @@ async fn the_backlog_says_what_each_attachment_waits_for() -> Result<()> {
     };
     until("the oldest wait grows", aged).await?;
 
+    // Until its error is written, the full node's attach may have a quiet retry coming.
+    w.error("c", "attachError").await?;
     w.driver.refuse(Status::internal("no"));
     w.attach("e", "n2").await?;
     http.shows(BACKLOG, &[r#"cause="retry""#], 1.0).await?;

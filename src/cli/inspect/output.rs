@@ -105,16 +105,16 @@ pub(super) fn table<const N: usize>(heading: [&str; N], rows: Vec<[String; N]>) 
     out
 }
 
-/// What the operator should do, in order.
+/// One thing that the operator should do.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize)]
-pub(super) struct Step {
+pub(super) struct Advice {
     pub text: String,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub command: Option<String>,
 }
 
-/// A step with no command.
-impl<T: Into<String>> From<T> for Step {
+/// Advice with no command.
+impl<T: Into<String>> From<T> for Advice {
     fn from(text: T) -> Self {
         Self {
             text: text.into(),
@@ -123,7 +123,7 @@ impl<T: Into<String>> From<T> for Step {
     }
 }
 
-impl Step {
+impl Advice {
     pub fn run(text: impl Into<String>, command: String) -> Self {
         Self {
             text: text.into(),

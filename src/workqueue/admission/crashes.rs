@@ -60,10 +60,11 @@ impl Crashes {
             std::mem::take(&mut self.borne),
             self.peak.take().map_or(0, |(_, load)| load),
         );
-        // Under the load that the Go sidecar brings, it is most likely a restart like any other.
+        // Under the load that the Go sidecar brings, or far under what it has borne, it is most likely a restart like any other.
         let is_again = left_before.is_some_and(|at| now < at + UNDER_THE_FLOOR_FOR);
         let is_sudden = borne < load && last_start.is_some_and(|at| now < at + MOMENT);
         let calls = match load {
+            _ if borne >= 2 * load && !is_again => return,
             _ if load > self.floor => (load * 7 / 10).max(self.floor),
             2.. if is_sudden && (is_again || 2 * load > self.floor) => load / 2,
             _ => return,

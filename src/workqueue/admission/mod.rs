@@ -224,6 +224,9 @@ impl Admission {
             true => sum(|window| window.size().min(window.earned())).max(self.floor.calls),
             false => sum(|window| window.size() + window.reserve()),
         };
+        // The floor, and each direction's first call, go past the windows.
+        let at_floor = self.windows.iter().map(Window::floor_calls);
+        let together = at_floor.fold(together.max(self.load()), usize::max);
         let survivable = self.crashes.ceiling(now).filter(|calls| *calls <= together);
         let most = cap.min(survivable.unwrap_or(cap));
         let changes = self.windows.iter().map(|window| window.reason);

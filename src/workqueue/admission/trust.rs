@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 
 /// Failures in a row that show a full back end.
 const STREAK: usize = 3;
-const MOST_RELENTED: i32 = 4;
+const RELENTED: [i32; 2] = [-4, 8];
 /// A balance lies between these, and each unit of it buys this long a hold.
 const BALANCE: [f64; 2] = [-4.0, 16.0];
 const HOLD_PER_UNIT: Duration = Duration::from_millis(1250);
@@ -15,7 +15,8 @@ const LONGEST_HOLD: Duration = Duration::from_secs(10);
 
 #[derive(Clone, Copy)]
 pub(crate) struct Trust {
-    /// Refused calls that then succeeded, less those that failed again between successes.
+    /// Two for each refused call that then succeeded, less one for each that failed again between
+    /// successes. A back end with a limit may have broken volumes too.
     relented: i32,
     /// Successes less refusals within the learned limits. Only a positive one allows a hold.
     balance: f64,
@@ -74,8 +75,8 @@ impl Trust {
     /// No broken volume succeeds after a failure, and chance seldom explains a whole streak of them.
     pub(super) fn succeeded_after(&mut self, failures: u32) {
         self.relented = match failures as usize {
-            STREAK.. => MOST_RELENTED,
-            _ => (self.relented + 1).min(MOST_RELENTED),
+            STREAK.. => RELENTED[1],
+            _ => (self.relented + 2).min(RELENTED[1]),
         };
     }
 
@@ -87,7 +88,7 @@ impl Trust {
     /// A call failed though the back end had room, or after a long pause.
     pub(super) fn failed_anyway(&mut self, at_its_retry: bool) {
         self.add(-8.0);
-        self.relented = (self.relented - i32::from(at_its_retry)).max(-MOST_RELENTED);
+        self.relented = (self.relented - i32::from(at_its_retry)).max(RELENTED[0]);
     }
 
     fn add(&mut self, units: f64) {

@@ -112,10 +112,14 @@ impl Window {
         self.next_start
     }
 
+    pub(super) fn floor_calls(&self) -> usize {
+        self.earned.floor()
+    }
+
     /// `load` is that of both directions.
     pub(super) fn next_start_at_floor(&self, load: usize) -> Option<Instant> {
         let at = self.trust.held_until().max(Some(self.next_start_at_floor));
-        at.filter(|_| load < self.earned.floor())
+        at.filter(|_| load < self.floor_calls())
     }
 
     pub fn usual_length(&self) -> Option<Duration> {

@@ -203,6 +203,44 @@ fn a_restart_of_a_driver_that_had_little_to_do_sets_no_limit() {
 }
 
 #[test]
+fn a_restart_of_a_driver_that_has_borne_far_more_sets_no_limit() {
+    let mut queue = Queue::new();
+    let grown = [10, 20, 40].map(|calls| (calls, Verdict::Succeeded));
+    for (calls, verdict) in grown.into_iter().chain([(12, Verdict::Void)]) {
+        queue.now += Duration::from_secs(5);
+        let ids = Vec::from_iter((0..calls).map(|key| queue.start(key, key, Attach)));
+        queue.now += Duration::from_secs(1);
+        for id in ids {
+            queue.end(id, verdict, 0);
+        }
+    }
+    queue.calls.driver_left(queue.now);
+    assert_ne!(queue.calls.limits(queue.now).reason, LimitReason::Crash);
+}
+
+#[test]
+fn a_broken_volume_in_a_busy_cluster_backs_off_to_the_longest_wait() {
+    let mut queue = Queue::new();
+    let fail = |key| {
+        queue.call(key, key, Attach, Verdict::Succeeded);
+        queue.call(0, 0, Attach, Verdict::Refused).unwrap().after
+    };
+    assert!((1..25).map(fail).last() > Some(Duration::from_secs(250)));
+}
+
+#[test]
+fn an_outage_ends_when_its_attachments_are_deleted() {
+    let mut queue = Queue::new();
+    for key in 0..20 {
+        queue.call(key, key, Attach, Verdict::Refused);
+    }
+    (1..20).for_each(|key| queue.calls.forget(&key, queue.now));
+    queue.now += Duration::from_secs(60);
+    queue.calls.prune(queue.now);
+    assert_eq!(queue.calls.limits(queue.now).reason, LimitReason::Start);
+}
+
+#[test]
 fn a_call_that_timed_out_gives_up_its_slot_in_the_end_and_when_the_driver_goes() {
     let timeout = settings(None).timeout;
     let timed_out = || {

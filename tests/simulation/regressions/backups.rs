@@ -174,21 +174,23 @@ fn an_inherited_attachment_gets_its_disk_back_though_a_later_pv_was_seen_first()
 
 #[test]
 fn an_inherited_attachment_does_not_get_the_disk_of_a_pv_that_went_before_it_came() {
-    case("", |s| {
-        s.plain_volume("a");
-        s.wait(1000);
-        s.world().store.silence_watches();
-        s.world().force_delete(Kind::Volume, "a");
-        s.volume("a", "later", Disk::default());
-        s.wait(2000);
-        s.world().inherit("a", "n1", Stage::Attached, false);
-        s.always("GET persistentvolumes", Twist::Slow(1000));
-        let backup = s.world().store.back_up();
-        restore(s, backup);
-        s.wait(10_000);
-        s.detach("a-n1");
-        assert!(s.disks().is_empty());
-    });
+    for pause in [0, 2000] {
+        case("", |s| {
+            s.plain_volume("a");
+            s.wait(1000);
+            s.world().store.silence_watches();
+            s.world().force_delete(Kind::Volume, "a");
+            s.volume("a", "later", Disk::default());
+            s.wait(pause);
+            s.world().inherit("a", "n1", Stage::Attached, false);
+            s.always("GET persistentvolumes", Twist::Slow(1000));
+            let backup = s.world().store.back_up();
+            restore(s, backup);
+            s.wait(10_000);
+            s.detach("a-n1");
+            assert!(s.disks().is_empty());
+        });
+    }
 }
 
 #[test]

@@ -11,7 +11,7 @@ use super::setup::Setup;
 use crate::apiserver::client::HttpRequest;
 use crate::cli::inspect::lease::Lease;
 use crate::cli::inspect::objects::{Object, ServiceAccount};
-use crate::cli::inspect::output::Step;
+use crate::cli::inspect::output::Advice;
 use crate::cli::inspect::reader::{Lookup, Reader};
 use crate::model::{ApiError, ErrorKind, names};
 
@@ -51,7 +51,7 @@ impl<'a> Reviewer<'a> {
             let list = setup.kubectl.command(list, &[namespace]);
             let fix = "Create it, or find the one that the attacher's pod has:";
             let message = format!("ServiceAccount {namespace}/{name} does not exist");
-            return vec![Level::Fail.because(message).fix(Step::run(fix, list))];
+            return vec![Level::Fail.because(message).fix(Advice::run(fix, list))];
         }
         let user = self.user().await;
         let home = Account::of_user(&user).map_or(self.own_namespace.into(), |it| it.namespace);

@@ -6,7 +6,7 @@ use std::str::FromStr;
 
 use super::report::{Level, Outcome};
 use super::setup::Setup;
-use crate::cli::inspect::output::{Kubectl, Step, object_name};
+use crate::cli::inspect::output::{Advice, Kubectl, object_name};
 use crate::cli::inspect::reader::in_namespace;
 use crate::model::names;
 use crate::model::text::some_of;
@@ -158,7 +158,7 @@ impl<'a> Need<'a> {
         let rule = format!("{kind} {role} --verb {verbs} --resource {resource}{each_name}");
         let binding = format!("{kind}binding {role} --{kind} {role} {flag} {{}}");
         let grant = format!("{} && {}", create(rule, names), create(binding, &[&who]));
-        let fix = Step::run("Add it to the attacher's role, or grant it now:", grant);
+        let fix = Advice::run("Add it to the attacher's role, or grant it now:", grant);
         self.level.because(message).fix(fix)
     }
 }

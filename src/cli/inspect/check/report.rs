@@ -4,7 +4,7 @@ use std::fmt::Write;
 
 use serde::Serialize;
 
-use crate::cli::inspect::output::{FORMAT_VERSION, Step, Verdict, printable};
+use crate::cli::inspect::output::{Advice, FORMAT_VERSION, Verdict, printable};
 
 #[derive(Serialize)]
 pub(super) struct Report {
@@ -24,7 +24,7 @@ struct Row {
 pub(super) struct Outcome {
     pub result: Level,
     message: String,
-    fix: Vec<Step>,
+    fix: Vec<Advice>,
 }
 
 #[derive(Clone, Copy, Debug, strum::IntoStaticStr, Serialize)]
@@ -63,7 +63,7 @@ impl Level {
 }
 
 impl Outcome {
-    pub fn fix(mut self, step: impl Into<Step>) -> Self {
+    pub fn fix(mut self, step: impl Into<Advice>) -> Self {
         self.fix.push(step.into());
         self
     }

@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, BTreeSet, HashMap};
 use super::report::{Level, Outcome};
 use crate::cli::inspect::lease::Lease;
 use crate::cli::inspect::objects::{Attachment, CsiDriver, Pv, Secret, attaching_drivers};
-use crate::cli::inspect::output::{Kubectl, Step};
+use crate::cli::inspect::output::{Advice, Kubectl};
 use crate::cli::inspect::reader::{Gap, Lookup, Reader};
 use crate::model::{text::some_of, wire::CsiNode};
 
@@ -71,7 +71,7 @@ impl Setup {
             }
             None => return self.unknown("csidrivers"),
         };
-        let recreate = Step::run(
+        let recreate = Advice::run(
             "If its volumes need an attach, delete the CSIDriver and create it with attachRequired: true; the field cannot be changed. Save it first:",
             self.kubectl.command("get csidriver {} -o yaml", &[driver]),
         );
@@ -147,7 +147,7 @@ impl Setup {
                 let fix = "Create it, with the keys that the driver documents:";
                 let pvs = some_of(pvs);
                 let why = format!("Secret {namespace}/{name} does not exist; PV {pvs} names it");
-                outcomes.push(Level::Fail.because(why).fix(Step::run(fix, create)));
+                outcomes.push(Level::Fail.because(why).fix(Advice::run(fix, create)));
             }
         }
         for gap in reader.take_gaps() {

@@ -2,7 +2,7 @@
 
 use strum::{EnumIter, IntoStaticStr};
 
-use crate::cli::inspect::output::Step;
+use crate::cli::inspect::output::Advice;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, EnumIter, IntoStaticStr, serde::Serialize)]
 #[serde(into = "&str")]
@@ -39,17 +39,17 @@ pub(super) struct Finding {
     pub message: String,
     /// The attachment that has to go first.
     pub held_by: Option<String>,
-    pub next: Vec<Step>,
+    pub next: Vec<Advice>,
 }
 
 impl Finding {
-    pub fn then(mut self, step: impl Into<Step>) -> Self {
+    pub fn then(mut self, step: impl Into<Advice>) -> Self {
         self.next.push(step.into());
         self
     }
 
     pub fn then_run(self, text: impl Into<String>, command: String) -> Self {
-        self.then(Step::run(text, command))
+        self.then(Advice::run(text, command))
     }
 }
 

@@ -4,7 +4,7 @@ use super::cause::{Cause, Finding};
 use super::drivers::{Leadership, LeaseState, leadership};
 use super::index::Index;
 use crate::cli::inspect::objects::{Attachment, Pv};
-use crate::cli::inspect::output::{Step, age, object_name};
+use crate::cli::inspect::output::{Advice, age, object_name};
 use crate::model::wire::{self, ReportedError};
 use crate::model::{Direction, text::scrub};
 
@@ -117,20 +117,20 @@ impl<'a> Case<'a> {
             .then(self.read_log("Get the driver's container running; work resumes by itself. Its log tells why it stopped"))
     }
 
-    fn check(&self, text: &str) -> Step {
+    fn check(&self, text: &str) -> Advice {
         let (kubectl, driver) = (self.index.kubectl, &self.attachment.driver);
         let words = "check --driver {} --service-account NAMESPACE/NAME";
-        Step::run(text, kubectl.own(words, &[driver]))
+        Advice::run(text, kubectl.own(words, &[driver]))
     }
 
-    pub fn read_log(&self, text: &str) -> Step {
+    pub fn read_log(&self, text: &str) -> Advice {
         // A holder is any text, and kubectl would obey one that starts with a dash.
         let Some((namespace, pod)) = self.leader().filter(|it| object_name(it.1).is_ok()) else {
             return format!("{text}.").into();
         };
         let words = "-n {} logs {} --all-containers --tail 50";
         let logs = self.index.kubectl.command(words, &[namespace, pod]);
-        Step::run(format!("{text}:"), logs)
+        Advice::run(format!("{text}:"), logs)
     }
 
     /// The namespace and the holder of a fresh Lease.

@@ -8,7 +8,7 @@ use serde::Serialize;
 
 use super::cause::{Cause, Finding};
 use super::drivers::{Driver, LeaseState};
-use crate::cli::inspect::output::{Step, Verdict, age, printable, table};
+use crate::cli::inspect::output::{Advice, Verdict, age, printable, table};
 use crate::cli::inspect::reader::Gap;
 use crate::model::Direction;
 
@@ -107,7 +107,7 @@ impl Report {
 
     /// Rows with the same next steps share one numbered entry, so one fault reads as one.
     fn waits(&self) -> String {
-        let mut numbers: HashMap<(Cause, &[Step]), usize> = HashMap::new();
+        let mut numbers: HashMap<(Cause, &[Advice]), usize> = HashMap::new();
         let (mut rows, mut steps) = (Vec::new(), String::new());
         for wait in &self.waits {
             let Finding { cause, next, .. } = &wait.finding;

@@ -18,10 +18,10 @@ FROM scratch AS mock-driver
 COPY --from=build-mock-driver /src/target/release/mock-driver /mock-driver
 ENTRYPOINT ["/mock-driver"]
 
-# This driver runs blkid, losetup, mkfs and mount, and calls clouds over TLS.
+# This driver runs blkid, e2fsck, losetup, mkfs, mount and nvme, and calls clouds over TLS.
 FROM docker.io/library/debian:bookworm-slim AS disk-driver
 RUN apt-get update \
-    && apt-get install --yes --no-install-recommends ca-certificates e2fsprogs mount util-linux xfsprogs \
+    && apt-get install --yes --no-install-recommends ca-certificates e2fsprogs mount nvme-cli util-linux xfsprogs \
     && rm -rf /var/lib/apt/lists/*
 COPY --from=build-disk-driver /src/target/release/disk-driver /disk-driver
 ENTRYPOINT ["/disk-driver"]

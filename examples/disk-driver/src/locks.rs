@@ -1,12 +1,14 @@
 //! One operation at a time on a volume.
 
-use std::collections::HashSet;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use crate::error::{Context, Kind, Result};
 
 #[derive(Default)]
-pub struct VolumeLocks(Arc<Mutex<HashSet<String>>>);
+pub struct VolumeLocks(Arc<Mutex<Vec<Key>>>);
+
+/// A volume, and the node if only that is held.
+type Key = (String, Option<String>);
 
 impl VolumeLocks {
     /// Runs `work` alone on `volume`, or fails at once if the volume is busy.
@@ -19,19 +21,24 @@ impl VolumeLocks {
         volume: String,
         work: impl Future<Output = Result<T>> + Send + 'static,
     ) -> Result<T> {
-        if !lock(&self.0).insert(volume.clone()) {
-            return Err(Kind::Aborted.error(format!("another call is at work on {volume}")));
-        }
-        let held = Held {
-            busy: self.0.clone(),
-            volume,
-        };
+        self.run_on(operation, volume, None, work).await
+    }
+
+    /// With a `node`, work on the same volume for other nodes may run beside it.
+    pub async fn run_on<T: Send + 'static>(
+        &self,
+        operation: &'static str,
+        volume: String,
+        node: Option<String>,
+        work: impl Future<Output = Result<T>> + Send + 'static,
+    ) -> Result<T> {
+        let held = self.hold((volume, node))?;
         let task = tokio::spawn(async move {
             let result = work.await;
             match &result {
-                Ok(_) => tracing::info!(volume = held.volume, "{operation} done"),
+                Ok(_) => tracing::info!(volume = held.key.0, "{operation} done"),
                 Err(error) => tracing::warn!(
-                    volume = held.volume,
+                    volume = held.key.0,
                     error = error.message,
                     "{operation} failed"
                 ),
@@ -41,16 +48,27 @@ impl VolumeLocks {
         });
         task.await.or_fail(Kind::Internal, operation)?
     }
+
+    fn hold(&self, key: Key) -> Result<Held> {
+        let (mut busy, (volume, node)) = (lock(&self.0), &key);
+        let overlaps = |other: &Option<String>| node.is_none() || other.is_none() || node == other;
+        if busy.iter().any(|it| it.0 == *volume && overlaps(&it.1)) {
+            return Err(Kind::Aborted.error(format!("another call is at work on {volume}")));
+        }
+        busy.push(key.clone());
+        let busy = self.0.clone();
+        Ok(Held { busy, key })
+    }
 }
 
 struct Held {
-    busy: Arc<Mutex<HashSet<String>>>,
-    volume: String,
+    busy: Arc<Mutex<Vec<Key>>>,
+    key: Key,
 }
 
 impl Drop for Held {
     fn drop(&mut self) {
-        lock(&self.busy).remove(&self.volume);
+        lock(&self.busy).retain(|key| *key != self.key);
     }
 }
 

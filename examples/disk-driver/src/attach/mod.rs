@@ -60,6 +60,7 @@ impl<B: Backend> Attacher<B> {
     }
 
     pub async fn publish(&self, job: &Job<'_, B>, access: Access) -> Result<Device> {
+        self.await_hidden(job, Direction::Detach).await?;
         let found = match self.ask(job).await {
             Some(view) => self.await_rest(job, access, &view).await?,
             None => None,
@@ -86,15 +87,18 @@ impl<B: Backend> Attacher<B> {
     }
 
     pub async fn unpublish(&self, job: &Job<'_, B>) -> Result<()> {
+        self.await_hidden(job, Direction::Attach).await?;
         let first = self.ask(job).await.map(|view| view.state(job.node));
-        let needs_request = match first {
-            Some(State::Detached | State::Changing(Step::Detaching)) => !self.recent.is_complete(),
-            _ => true,
+        let seems_detached = first == Some(State::Detached);
+        // The read may be from before another replica's attach. One of our own is waited for below.
+        let accepted = match seems_detached && self.recent.has(&job.request(Direction::Attach)) {
+            true => false,
+            false => match self.request_detach(job).await {
+                // A policy that goes by tags allows nothing on what no longer exists.
+                Err(error) if error.kind == Kind::Denied && seems_detached => false,
+                answer => answer? == Detach::Accepted,
+            },
         };
-        let accepted = needs_request && self.request_detach(job).await? == Detach::Accepted;
-        if !accepted {
-            self.await_hidden(job, Direction::Attach).await?;
-        }
         self.await_detached(job, accepted).await?;
         self.await_paths_gone(job, first).await?;
         self.observe(job, Step::Detached).await
@@ -173,9 +177,8 @@ impl<B: Backend> Attacher<B> {
         access: Access,
         first: &View<B::Node>,
     ) -> Result<Option<Device>> {
-        match self.judge(job, access, first).await? {
-            State::Detached | State::OnlyOnMachine => return Ok(None),
-            _ => self.await_hidden(job, Direction::Detach).await?,
+        if let State::Detached | State::OnlyOnMachine = self.judge(job, access, first).await? {
+            return Ok(None);
         }
         let check = || async {
             Ok(

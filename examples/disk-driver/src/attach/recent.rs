@@ -29,7 +29,6 @@ pub enum Effect {
 
 pub struct Recent {
     stale_for: Duration,
-    started: Instant,
     requests: Mutex<HashMap<Request, Instant>>,
 }
 
@@ -44,14 +43,8 @@ impl Recent {
     pub fn new(stale_for: Duration) -> Self {
         Self {
             stale_for,
-            started: Instant::now(),
             requests: Mutex::default(),
         }
-    }
-
-    /// False just after the start, when an earlier process may have made a recent request.
-    pub fn is_complete(&self) -> bool {
-        self.started.elapsed() >= self.stale_for
     }
 
     pub fn has(&self, request: &Request) -> bool {

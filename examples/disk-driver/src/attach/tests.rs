@@ -62,7 +62,7 @@ impl Backend for Scripted {
     const FEATURES: Features = Features {
         size_unit: 1,
         parameters: &[],
-        zones: false,
+        zone_key: None,
         read_only: true,
         many_readers: false,
         stale_for: Duration::from_secs(30),
@@ -157,13 +157,6 @@ impl Rig {
         Self(Attacher::new(Arc::default(), None), Name("here".into()))
     }
 
-    /// One that has run for long enough to know all recent requests.
-    async fn settled() -> Self {
-        let rig = Self::new();
-        tokio::time::sleep(Scripted::FEATURES.stale_for).await;
-        rig
-    }
-
     fn job(&self, reads: &[Read]) -> Job<'_, Scripted> {
         *self.0.backend.reads.lock().unwrap() = reads.iter().copied().collect();
         Job {
@@ -223,18 +216,18 @@ async fn publish_succeeds_only_when_both_accounts_show_the_device() {
 #[tokio::test(start_paused = true)]
 async fn unpublish_succeeds_only_when_neither_account_shows_the_disk() {
     let cases: [(&[Read], _, _); 9] = [
-        (&[Detached], Ok(()), ""),
-        (&[Elsewhere], Ok(()), ""),
+        (&[Detached], Ok(()), "detach"),
+        (&[Elsewhere], Ok(()), "detach"),
         (&[NEW, NEW, Detaching, Detached], Ok(()), "detach"),
         (&[Fails, Detached], Ok(()), "detach"),
-        (&[Detaching, Detached], Ok(()), ""),
+        (&[Detaching, Detached], Ok(()), "detach"),
         (&[Attaching, Detached], Ok(()), "detach"),
         (&[Fails], Err(Kind::Denied), "detach"),
         (&[NEW, DiskOnly], Err(Kind::TimedOut), "detach"),
         (&[NEW, MachineOnly], Err(Kind::TimedOut), "detach"),
     ];
     for (case, (reads, expected, requests)) in cases.into_iter().enumerate() {
-        let rig = Rig::settled().await;
+        let rig = Rig::new();
         assert_eq!(rig.unpublish(reads).await, expected, "case {case}");
         assert_eq!(rig.requests(), requests, "case {case}");
     }
@@ -242,7 +235,7 @@ async fn unpublish_succeeds_only_when_neither_account_shows_the_disk() {
 
 #[tokio::test(start_paused = true)]
 async fn a_read_from_before_our_last_request_is_not_believed() {
-    let rig = Rig::settled().await;
+    let rig = Rig::new();
     rig.publish(&[Detached, NEW]).await.unwrap();
     rig.unpublish(&[Detached, Detached, Detached, NEW, Detached])
         .await
@@ -255,7 +248,7 @@ async fn a_read_from_before_our_last_request_is_not_believed() {
 
 #[tokio::test(start_paused = true)]
 async fn an_attach_in_doubt_holds_unpublish_up_for_a_while_and_a_refused_one_does_not() {
-    let rig = Rig::settled().await;
+    let rig = Rig::new();
     *rig.0.backend.attach_fails.lock().unwrap() = Some(Kind::Full);
     assert_eq!(rig.publish(&[Detached]).await, Err(Kind::Full));
     assert_eq!(rig.unpublish(&[Detached]).await, Ok(()));
@@ -284,9 +277,10 @@ async fn a_refusal_as_in_use_is_settled_by_looking() {
 }
 
 #[tokio::test(start_paused = true)]
-async fn just_after_a_restart_a_disk_that_seems_detached_is_detached_anyway() {
+async fn a_standby_detaches_a_disk_that_seems_detached_anyway() {
     for first in [Detached, Detaching] {
         let rig = Rig::new();
+        tokio::time::sleep(10 * Scripted::FEATURES.stale_for).await;
         assert_eq!(rig.unpublish(&[first, Detached]).await, Ok(()));
         assert_eq!(rig.requests(), "detach");
     }
@@ -294,7 +288,7 @@ async fn just_after_a_restart_a_disk_that_seems_detached_is_detached_anyway() {
 
 #[tokio::test(start_paused = true)]
 async fn a_detach_from_before_our_attach_does_not_pass_for_this_one() {
-    let rig = Rig::settled().await;
+    let rig = Rig::new();
     rig.publish(&[Detached, NEW]).await.unwrap();
     rig.unpublish(&[Detaching, Detached, NEW, Detached])
         .await
@@ -304,7 +298,7 @@ async fn a_detach_from_before_our_attach_does_not_pass_for_this_one() {
 
 #[tokio::test(start_paused = true)]
 async fn a_detach_is_requested_until_one_is_accepted() {
-    let rig = Rig::settled().await;
+    let rig = Rig::new();
     rig.publish(&[Detached, NEW]).await.unwrap();
     *rig.0.backend.detach_answers.lock().unwrap() = vec![Ok(Detach::NothingToDetach); 2].into();
     let reads = [Attaching, Attaching, Detached, NEW, NEW, Detached];
@@ -314,12 +308,12 @@ async fn a_detach_is_requested_until_one_is_accepted() {
 
 #[tokio::test(start_paused = true)]
 async fn a_refusal_of_the_second_try_leaves_the_first_in_doubt() {
-    let rig = Rig::settled().await;
+    let rig = Rig::new();
     *rig.0.backend.attach_errors.lock().unwrap() = [Kind::Transient, Kind::Refused].into();
     assert_eq!(rig.publish(&[Detached]).await, Err(Kind::Refused));
     assert_eq!(rig.unpublish(&[Detached]).await, Err(Kind::TimedOut));
 
-    let rig = Rig::settled().await;
+    let rig = Rig::new();
     *rig.0.backend.detach_answers.lock().unwrap() = [
         Err(Kind::Transient.error("lost")),
         Ok(Detach::NothingToDetach),
@@ -331,7 +325,7 @@ async fn a_refusal_of_the_second_try_leaves_the_first_in_doubt() {
 
 #[tokio::test(start_paused = true)]
 async fn only_an_accepted_attach_ends_the_doubt_about_a_detach() {
-    let rig = Rig::settled().await;
+    let rig = Rig::new();
     rig.publish(&[Detached, NEW]).await.unwrap();
     *rig.0.backend.detach_answers.lock().unwrap() = [Err(Kind::Internal.error("lost"))].into();
     assert_eq!(rig.unpublish(&[NEW]).await, Err(Kind::Internal));
@@ -341,7 +335,7 @@ async fn only_an_accepted_attach_ends_the_doubt_about_a_detach() {
 
 #[tokio::test(start_paused = true)]
 async fn every_node_includes_one_that_the_disk_does_not_list_yet() {
-    let rig = Rig::settled().await;
+    let rig = Rig::new();
     assert_eq!(rig.publish(&[Detached]).await, Err(Kind::TimedOut));
     let job = rig.job(&[Detached, NEW, Detached]);
     rig.0
@@ -358,10 +352,6 @@ struct Guest {
 impl Host for Guest {
     fn node_id(&self) -> String {
         "here".into()
-    }
-
-    fn zone(&self) -> Option<String> {
-        None
     }
 
     fn find(&self, _: &Wanted) -> Result<Option<PathBuf>> {

@@ -1,4 +1,4 @@
-//! What the clouds share: the HTTP client, and Kubernetes for a node's identity.
+//! What the clouds share: the HTTP client, and a node's identity and devices.
 
 use std::path::Path;
 use std::time::Duration;
@@ -10,6 +10,7 @@ use reqwest::{RequestBuilder, StatusCode};
 
 use crate::deadline::Deadline;
 use crate::error::{Context, Kind, Result};
+use crate::host::device;
 use crate::options::Options;
 
 const REQUEST_TIMEOUT: Duration = Duration::from_secs(30);
@@ -48,6 +49,15 @@ pub fn kind_of(status: StatusCode) -> Kind {
         408 | 429 | 500.. => Kind::Transient,
         _ => Kind::Internal,
     }
+}
+
+/// A migrated PV asks for its zone under the key of the cloud's own driver.
+pub fn topology(zone_key: &'static str, zone: &str) -> Vec<(&'static str, String)> {
+    vec![(super::ZONE, zone.into()), (zone_key, zone.into())]
+}
+
+pub fn has_device(root: &Path, number: u64) -> bool {
+    root.join(device::in_sysfs(number)).exists()
 }
 
 pub async fn nodes(kubeconfig: Option<&Path>) -> Result<Api<Node>> {

@@ -23,6 +23,9 @@ use tonic::async_trait;
 use crate::error::{Error, Kind, Result};
 use crate::options::Options;
 
+/// The topology key of a zone.
+pub const ZONE: &str = "topology.kubernetes.io/zone";
+
 /// The controller's half.
 ///
 /// A method makes its request once. Retrying, waiting and verifying are the caller's work.
@@ -90,11 +93,18 @@ pub trait Configure: Backend + Sized {
 pub trait Host: Send + Sync {
     fn node_id(&self) -> String;
 
-    fn zone(&self) -> Option<String>;
+    fn topology(&self) -> Vec<(&'static str, String)> {
+        Vec::new()
+    }
 
     /// The path of the volume's device on this machine, if it is there now. May block.
     /// `NotFound` is for a volume that surely does not exist.
     fn find(&self, wanted: &Wanted) -> Result<Option<PathBuf>>;
+
+    /// False once the disk with this device number has been pulled. A loop device cannot be.
+    fn has_device(&self, _number: u64) -> bool {
+        true
+    }
 }
 
 /// The device that a node looks for. Both strings are the caller's, unchecked.
@@ -112,7 +122,8 @@ pub struct Features {
     pub size_unit: u64,
     /// The keys that a StorageClass may set.
     pub parameters: &'static [&'static str],
-    pub zones: bool,
+    /// If it has zones, the key that migrated in-tree PVs use in place of [`ZONE`].
+    pub zone_key: Option<&'static str>,
     /// A disk can be attached read-only.
     pub read_only: bool,
     /// A read-only disk can be on several nodes.

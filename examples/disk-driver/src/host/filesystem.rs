@@ -1,59 +1,106 @@
-//! Probes a device, and formats it only if it is surely blank.
+//! Probes a device, formats it only if it is surely blank, and checks it before a mount.
 
 use std::fs::File;
 use std::io::{self, Read, Seek, SeekFrom};
+use std::os::unix::fs::FileExt;
 use std::path::Path;
 use std::process::Command;
 
-use super::program;
+use super::{device, program};
 use crate::error::{Context, Kind, Result};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum FileSystem {
+    Ext3,
     Ext4,
     Xfs,
 }
 
 impl FileSystem {
     pub fn named(name: &str) -> Option<Self> {
-        [Self::Ext4, Self::Xfs]
+        [Self::Ext3, Self::Ext4, Self::Xfs]
             .into_iter()
             .find(|each| each.name().eq_ignore_ascii_case(name))
     }
 
     pub fn name(self) -> &'static str {
         match self {
+            Self::Ext3 => "ext3",
             Self::Ext4 => "ext4",
             Self::Xfs => "xfs",
         }
     }
+
+    /// What it needs to be mounted at all. A copy of an xfs has the UUID of its original, and a
+    /// journal cannot be replayed on a read-only device.
+    pub fn options(self, device: &Path, is_read_only: bool) -> Result<&'static [&'static str]> {
+        Ok(match self {
+            Self::Xfs if is_read_only => &["nouuid", "norecovery"],
+            Self::Xfs => &["nouuid"],
+            // With no journal, the kernel refuses options such as `commit`.
+            _ if is_read_only && has_open_journal(device)? => &["noload"],
+            _ => &[],
+        })
+    }
 }
 
-/// Returns the file system on `device`, after making one if it is blank and may be written.
-/// With none `wanted`, either is accepted and ext4 is made.
-pub fn ensure(device: &Path, wanted: Option<FileSystem>, read_only: bool) -> Result<FileSystem> {
+/// The feature `needs_recovery` in an ext superblock.
+fn has_open_journal(device: &Path) -> Result<bool> {
+    let mut features = [0];
+    File::open(device)
+        .and_then(|file| file.read_exact_at(&mut features, 1024 + 96))
+        .or_fail(Kind::Internal, format_args!("read {}", device.display()))?;
+    Ok(features[0] & 4 != 0)
+}
+
+/// Returns the file system on `device`, after making one if it is blank and none `must_exist`.
+/// With none `wanted`, any is accepted and ext4 is made.
+pub fn ensure(device: &Path, wanted: Option<FileSystem>, must_exist: bool) -> Result<FileSystem> {
     let refuse = |why: String| Err(Kind::Refused.error(format!("{} {why}", device.display())));
     match signature(device)? {
         Some(signature) => match FileSystem::named(&signature) {
             Some(found) if wanted.is_none_or(|wanted| wanted == found) => Ok(found),
+            // Kubernetes names ext4 where a PV names nothing, and the kernel's ext4 mounts both.
+            Some(FileSystem::Ext3) if wanted == Some(FileSystem::Ext4) => Ok(FileSystem::Ext4),
             _ => {
-                let wanted = wanted.map_or("ext4 or xfs", FileSystem::name);
+                let wanted = wanted.map_or("ext3, ext4 or xfs", FileSystem::name);
                 refuse(format!(
                     "holds {signature}, not {wanted}, and will not be formatted"
                 ))
             }
         },
-        None if read_only => refuse("is blank, and a read-only volume is never formatted".into()),
+        None if must_exist => refuse(
+            "is blank, and a volume that is read-only or was mounted is never formatted".into(),
+        ),
         None => {
             let new = wanted.unwrap_or(FileSystem::Ext4);
             tracing::info!(?device, "formatting as {}", new.name());
-            program::run(
-                Command::new(format!("mkfs.{}", new.name()))
-                    .arg("-q")
-                    .arg(device),
-            )?;
+            let mut mkfs = Command::new(format!("mkfs.{}", new.name()));
+            // By default ext keeps 5% for root, which a pod cannot use.
+            mkfs.args((new != FileSystem::Xfs).then_some("-m0"));
+            program::run(mkfs.arg("-q").arg(device))?;
             Ok(new)
         }
+    }
+}
+
+/// Mends what is safe to mend without asking. xfs has no such check: it replays its log at the mount.
+pub fn preen(device: &Path, file_system: FileSystem) -> Result<()> {
+    const CLEAN_OR_MENDED: std::ops::Range<i32> = 0..4;
+    const NEEDS_A_PERSON: i32 = 4;
+
+    if file_system == FileSystem::Xfs || device::is_in_use(device)? {
+        return Ok(());
+    }
+    let mut e2fsck = Command::new("e2fsck");
+    let output = program::output(e2fsck.arg("-p").arg(device))?;
+    match output.status.code() {
+        Some(code) if CLEAN_OR_MENDED.contains(&code) => Ok(()),
+        Some(code) if code & NEEDS_A_PERSON != 0 => Err(Kind::Refused.error(format!(
+            "the file system on {} is damaged; copy the disk, and then run e2fsck on it by hand",
+            device.display()
+        ))),
+        _ => Err(program::failure(&e2fsck, &output)),
     }
 }
 
@@ -78,8 +125,9 @@ fn signature(device: &Path) -> Result<Option<String>> {
         return Ok(Some(format!("a damaged {kind} signature")));
     }
     // Both also report nothing for a device that they could not read.
-    read_both_ends(device).or_fail(Kind::Internal, format_args!("read {}", device.display()))?;
-    Ok(None)
+    let spare = read_both_ends(device).and_then(|()| spare_superblock(device));
+    let spare = spare.or_fail(Kind::Internal, format_args!("read {}", device.display()))?;
+    Ok(spare.map(|kind| format!("an {kind} file system that has lost its first blocks")))
 }
 
 /// `blkid` passes over a superblock with a bad checksum, and a GPT without its protective MBR.
@@ -96,6 +144,29 @@ fn damaged_signature(device: &Path) -> Result<Option<String>> {
     }
     let report = String::from_utf8_lossy(&output.stdout);
     Ok(report.split_whitespace().next().map(str::to_owned))
+}
+
+/// Looks where `mkfs` puts the first copy of the superblock by default.
+fn spare_superblock(device: &Path) -> io::Result<Option<&'static str>> {
+    let mut file = File::open(device)?;
+    let size = file.seek(SeekFrom::End(0))?;
+    let sector = |start: u64| {
+        let mut bytes = [0; 512];
+        if start + 512 <= size {
+            file.read_exact_at(&mut bytes, start)?;
+        }
+        io::Result::Ok(bytes)
+    };
+    // The start of block group 1, for blocks of 1, 2 and 4 KiB. It has the magic and that number.
+    for start in [8193 << 10, 32 << 20, 128 << 20] {
+        let bytes = sector(start)?;
+        if bytes[56..58] == [0x53, 0xef] && bytes[90..92] == [1, 0] {
+            return Ok(Some("ext"));
+        }
+    }
+    // The second of four allocation groups.
+    let bytes = sector((size / 4096).div_ceil(4) * 4096)?;
+    Ok(bytes.starts_with(b"XFSB").then_some("xfs"))
 }
 
 fn read_both_ends(device: &Path) -> io::Result<()> {

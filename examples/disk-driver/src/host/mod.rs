@@ -1,5 +1,6 @@
 //! Work on this machine: programs, file systems and mounts. It blocks, so run it in [`blocking`].
 
+pub mod device;
 pub mod filesystem;
 pub mod mounts;
 pub mod program;

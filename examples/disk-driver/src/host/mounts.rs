@@ -1,8 +1,10 @@
-//! Mounts. The kernel holds all their state, so each step can be repeated after a crash.
+//! Mounts. Each step can be repeated after a crash.
+//!
+//! The kernel holds all their state but one fact: that a staged file system was unmounted, and the
+//! call that did so is not finished. An empty file beside the staging path marks that.
 
-use std::fs::{self, OpenOptions};
+use std::fs::{self, File, OpenOptions};
 use std::io::{self, ErrorKind};
-use std::os::unix::fs::{FileTypeExt, MetadataExt};
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
@@ -11,8 +13,8 @@ use rustix::io::Errno;
 use rustix::mount::{MountFlags, UnmountFlags};
 
 use super::filesystem::{self, FileSystem};
-use super::program;
-use crate::backend::digest;
+use super::{device, program};
+use crate::backend::{Host, Wanted, digest};
 use crate::error::{Context, Kind, Result};
 
 /// A mount point.
@@ -67,11 +69,12 @@ pub fn stage(
     read_only: bool,
 ) -> Result<()> {
     let mounted = Mounted {
-        device: device_number(device)?,
+        device: device::number(device)?,
         raw: false,
         read_only,
     };
     if is_mounted_as(path, mounted)? {
+        unmark(path)?;
         // Formats nothing, and fails if another file system is wanted.
         return filesystem::ensure(device, wanted, true)
             .map(drop)
@@ -80,9 +83,15 @@ pub fn stage(
                 _ => error,
             });
     }
-    let file_system = filesystem::ensure(device, wanted, read_only)?;
-    let mode = if read_only { "ro" } else { "rw" };
-    let list = [options, &[mode.to_owned()]].concat().join(",");
+    let file_system = filesystem::ensure(device, wanted, read_only || mark_of(path).exists())?;
+    let device_is_read_only = device::is_read_only(device)?;
+    if !read_only && !device_is_read_only {
+        filesystem::preen(device, file_system)?;
+    }
+    let mut list: Vec<&str> = options.iter().map(String::as_str).collect();
+    list.extend(file_system.options(device, device_is_read_only)?);
+    list.push(if read_only { "ro" } else { "rw" });
+    let list = list.join(",");
     with_mount_point(path, mounted, || {
         let mut mount = Command::new("mount");
         // Without --read-write, mount falls back on read-only in silence.
@@ -102,7 +111,67 @@ pub fn stage(
         program::run(&mut mount)
             .map(drop)
             .map_err(|error| error.kind.error(without_options(error.message, options)))
-    })
+    })?;
+    unmark(path)
+}
+
+/// Lets go of a file system whose disk has left the machine, and says whether the path must be
+/// staged again. A disk that is attached again is a new device, so the old mount can never work.
+pub fn drop_if_dead(host: &dyn Host, path: &Path) -> Result<bool> {
+    let is_dead = match rustix::fs::statx(CWD, path, AtFlags::SYMLINK_NOFOLLOW, StatxFlags::TYPE) {
+        // An xfs that has shut down fails every look.
+        Err(Errno::IO) => true,
+        // Major 0 is for file systems that never had a disk.
+        _ => inspect(path)?
+            .is_some_and(|it| rustix::fs::major(it.device) != 0 && !host.has_device(it.device)),
+    };
+    if is_dead {
+        tracing::warn!(
+            ?path,
+            "the mount has lost its disk; restart the pods that use it"
+        );
+        mark(path)?;
+        unmount_and_remove(path)?;
+    }
+    Ok(mark_of(path).exists())
+}
+
+/// A mount in another namespace keeps the file system alive, and its writes in memory.
+pub fn unstage(host: &dyn Host, wanted: &Wanted, path: &Path) -> Result<()> {
+    // A file system that has lost its disk cannot be looked at or synced, and must still go.
+    let device = if let Ok(Some(mounted)) = inspect(path) {
+        if let Err(error) = File::open(path).and_then(|it| Ok(rustix::fs::syncfs(it)?)) {
+            tracing::warn!(?path, %error, "cannot sync the file system");
+        }
+        mark(path)?;
+        device::path(mounted.device)
+    } else if mark_of(path).exists() {
+        host.find(wanted).ok().flatten()
+    } else {
+        None
+    };
+    unmount_and_remove(path)?;
+    match device {
+        Some(device) if device::is_in_use(&device)? => Err(Kind::Refused.error(format!(
+            "{} is still in use; look for its mount in /proc/*/mountinfo, and end that process",
+            device.display()
+        ))),
+        _ => unmark(path),
+    }
+}
+
+fn mark_of(staged: &Path) -> PathBuf {
+    let digest = digest(&staged.to_string_lossy());
+    staged.with_file_name(format!(".unmounted-{digest}"))
+}
+
+fn mark(staged: &Path) -> Result<()> {
+    let mark = mark_of(staged);
+    create(&mark, true).or_fail(Kind::Internal, format_args!("create {}", mark.display()))
+}
+
+fn unmark(staged: &Path) -> Result<()> {
+    unmount_and_remove(&mark_of(staged))
 }
 
 /// `mount` may repeat an option whole, and the kernel puts its key or its value in quotes.
@@ -125,7 +194,7 @@ fn without_options(mut message: String, options: &[String]) -> String {
 
 /// Shows the file system that is staged from `device` at `target` too.
 pub fn publish_staged(device: &Path, staged: &Path, target: &Path, read_only: bool) -> Result<()> {
-    let device = device_number(device)?;
+    let device = device::number(device)?;
     match inspect(staged)? {
         Some(source) if source.device == device && !source.raw => bind(
             staged,
@@ -144,7 +213,7 @@ pub fn publish_raw(device: &Path, target: &Path, read_only: bool) -> Result<()> 
         device,
         target,
         Mounted {
-            device: device_number(device)?,
+            device: device::number(device)?,
             raw: true,
             read_only,
         },
@@ -265,15 +334,6 @@ fn is_mounted_as(path: &Path, expected: Mounted) -> Result<bool> {
         Some(found) if found.read_only => clash("read-only"),
         Some(_) => clash("read-write"),
     }
-}
-
-fn device_number(device: &Path) -> Result<u64> {
-    let file = fs::metadata(device)
-        .or_fail(Kind::Internal, format_args!("inspect {}", device.display()))?;
-    if !file.file_type().is_block_device() {
-        return Err(Kind::Refused.error(format!("{} is not a block device", device.display())));
-    }
-    Ok(file.rdev())
 }
 
 #[cfg(test)]

@@ -63,12 +63,13 @@ impl<B: Backend> controller_server::Controller for Controller<B> {
         } else {
             Access::ReadWrite
         };
-        let node = request.node_id.parse()?;
+        let node: B::Node = request.node_id.parse()?;
         let volume = self
             .resolve(&request.volume_id, Some(&node), deadline)
             .await?;
 
         let (attacher, key) = (self.attacher.clone(), volume.to_string());
+        let reader = capability.many_nodes.then(|| node.to_string());
         let work = async move {
             attacher
                 .publish(
@@ -81,7 +82,7 @@ impl<B: Backend> controller_server::Controller for Controller<B> {
                 )
                 .await
         };
-        let device = self.locks.run("publish", key, work).await?;
+        let device = self.locks.run_on("publish", key, reader, work).await?;
         let mut publish_context = vec![(DEVICE_PATH.to_owned(), device.path)];
         publish_context.extend(read_only.then(|| (READ_ONLY.to_owned(), "true".to_owned())));
         Ok(Response::new(ControllerPublishVolumeResponse {
@@ -105,6 +106,9 @@ impl<B: Backend> controller_server::Controller for Controller<B> {
             .await?;
 
         let (attacher, key) = (self.attacher.clone(), volume.to_string());
+        // The request does not say whether other nodes read the disk too.
+        let reader = node.as_ref().filter(|_| B::FEATURES.many_readers);
+        let reader = reader.map(B::Node::to_string);
         let work = async move {
             let volume = &volume;
             match &node {
@@ -120,7 +124,7 @@ impl<B: Backend> controller_server::Controller for Controller<B> {
                 None => attacher.unpublish_everywhere(volume, deadline).await,
             }
         };
-        self.locks.run("unpublish", key, work).await?;
+        self.locks.run_on("unpublish", key, reader, work).await?;
         Ok(Response::new(Default::default()))
     }
 

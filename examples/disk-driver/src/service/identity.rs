@@ -35,7 +35,8 @@ impl<B: Backend> identity_server::Identity for Identity<B> {
         let mut services = vec![service::Type::ControllerService];
         services.extend(
             B::FEATURES
-                .zones
+                .zone_key
+                .is_some()
                 .then_some(service::Type::VolumeAccessibilityConstraints),
         );
         let capabilities = services.into_iter().map(|service| PluginCapability {

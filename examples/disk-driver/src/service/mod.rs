@@ -19,7 +19,7 @@ use tokio::signal::unix::{SignalKind, signal};
 use self::controller::Controller;
 use self::identity::Identity;
 use self::node::Node;
-use crate::backend::Configure;
+use crate::backend::{Configure, ZONE};
 use crate::error::{Kind, Result};
 use crate::options::{Mode, Options};
 
@@ -28,8 +28,6 @@ type Reply<T> = Result<tonic::Response<T>, tonic::Status>;
 /// Keys of the publish context, which goes from the controller to the node.
 const DEVICE_PATH: &str = "devicePath";
 const READ_ONLY: &str = "readOnly";
-/// The one topology key.
-const ZONE: &str = "topology.kubernetes.io/zone";
 /// The longest path that Linux takes. IDs and names are far shorter.
 const MAX_FIELD_BYTES: usize = 4096;
 

@@ -11,7 +11,7 @@ use csi_proto::*;
 use tonic::{Request, Response};
 
 use super::capability::{Capability, Form};
-use super::{DEVICE_PATH, READ_ONLY, Reply, required, stats, topology};
+use super::{DEVICE_PATH, READ_ONLY, Reply, required, stats};
 use crate::backend::{Host, Wanted};
 use crate::deadline::{Check, Deadline};
 use crate::error::{Context, Kind, Result};
@@ -86,12 +86,16 @@ impl node_server::Node for Node {
         let path = mount_path("staging_target_path", &request.staging_target_path)?;
         let capability = Capability::parse(request.volume_capability.as_ref())?;
         let read_only = is_read_only(&capability, &request.publish_context);
+        let host = self.host.clone();
         let stage = move |device: &Path| match capability.form {
             Form::Block => Ok(()),
             Form::Mount {
                 file_system,
                 options,
-            } => mounts::stage(device, &path, file_system, &options, read_only),
+            } => {
+                mounts::drop_if_dead(&*host, &path)?;
+                mounts::stage(device, &path, file_system, &options, read_only)
+            }
         };
         self.with_device("stage", wanted, deadline, stage).await?;
         Ok(Response::new(NodeStageVolumeResponse {}))
@@ -102,9 +106,10 @@ impl node_server::Node for Node {
         request: Request<NodeUnstageVolumeRequest>,
     ) -> Reply<NodeUnstageVolumeResponse> {
         let request = request.into_inner();
-        required("volume_id", &request.volume_id)?;
+        let wanted = wanted(&request.volume_id, &Map::new(), &Map::new())?;
         let path = mount_path("staging_target_path", &request.staging_target_path)?;
-        let work = blocking(move || mounts::unmount_and_remove(&path));
+        let host = self.host.clone();
+        let work = blocking(move || mounts::unstage(&*host, &wanted, &path));
         self.locks.run("unstage", request.volume_id, work).await?;
         Ok(Response::new(NodeUnstageVolumeResponse {}))
     }
@@ -122,10 +127,20 @@ impl node_server::Node for Node {
         let target = mount_path("target_path", &request.target_path)?;
         let capability = Capability::parse(request.volume_capability.as_ref())?;
         let staged = mount_path("staging_target_path", &request.staging_target_path)?;
-        let read_only = request.readonly || is_read_only(&capability, &request.publish_context);
+        let is_staged_read_only = is_read_only(&capability, &request.publish_context);
+        let (read_only, host) = (request.readonly || is_staged_read_only, self.host.clone());
         let publish = move |device: &Path| match capability.form {
             Form::Block => mounts::publish_raw(device, &target, read_only),
-            Form::Mount { .. } => mounts::publish_staged(device, &staged, &target, read_only),
+            Form::Mount {
+                file_system,
+                options,
+            } => {
+                // The kubelet sends no second Stage for a volume that it takes for staged.
+                if mounts::drop_if_dead(&*host, &staged)? {
+                    mounts::stage(device, &staged, file_system, &options, is_staged_read_only)?;
+                }
+                mounts::publish_staged(device, &staged, &target, read_only)
+            }
         };
         self.with_device("node publish", wanted, deadline, publish)
             .await?;
@@ -179,10 +194,12 @@ impl node_server::Node for Node {
     }
 
     async fn node_get_info(&self, _: Request<NodeGetInfoRequest>) -> Reply<NodeGetInfoResponse> {
+        let segments = self.host.topology().into_iter();
+        let segments: Map = segments.map(|(key, value)| (key.into(), value)).collect();
         Ok(Response::new(NodeGetInfoResponse {
             node_id: self.host.node_id(),
             max_volumes_per_node: self.max_volumes.into(),
-            accessible_topology: self.host.zone().map(topology),
+            accessible_topology: (!segments.is_empty()).then_some(Topology { segments }),
         }))
     }
 }

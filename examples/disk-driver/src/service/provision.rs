@@ -71,7 +71,8 @@ impl Order {
             zones.extend(
                 segments
                     .remove(ZONE)
-                    .filter(|zone| features.zones && !zones.contains(zone)),
+                    .or_else(|| segments.remove(features.zone_key?))
+                    .filter(|zone| features.zone_key.is_some() && !zones.contains(zone)),
             );
         }
         let new = NewDisk {

@@ -39,6 +39,8 @@ pub struct Cloud {
     pub refusals: VecDeque<Refusal>,
     /// The next operations end with these.
     pub failures: VecDeque<Refusal>,
+    /// So many POSTs get a 504, which leaves their caller in doubt.
+    pub unanswered_posts: usize,
     pub unreachable: bool,
     pub traffic: Vec<Exchange>,
     running: VecDeque<(String, Change)>,
@@ -91,6 +93,7 @@ impl Compute {
         ])?;
         let (token, root) = (launch.dir.join("token"), launch.dir.join("root"));
         std::fs::write(&token, TOKEN)?;
+        std::fs::create_dir_all(root.join("sys/block"))?;
         let has_node = args.iter().any(|arg| arg.starts_with("--node-"));
         let mode = if has_node {
             "--mode=all"
@@ -164,6 +167,9 @@ async fn serve(
             "lengthRequired",
             "POST requests require a Content-length header".into(),
         ))
+    } else if exchange.method == Method::POST && cloud.unanswered_posts > 0 {
+        cloud.unanswered_posts -= 1;
+        Err((504, "backendError", "no answer".into()))
     } else {
         cloud
             .refusals

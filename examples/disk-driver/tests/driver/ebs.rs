@@ -334,6 +334,27 @@ async fn a_call_that_was_given_up_holds_the_volume_and_the_next_finishes_it() ->
     Ok(())
 }
 
+#[tokio::test]
+#[ignore = "needs moto"]
+async fn a_repeated_create_must_ask_for_the_same_encryption() -> Result<()> {
+    let (_ec2, driver, _, _) = scene(&[]).await?;
+    let create = |name, key: Option<&str>| {
+        let mut order = driver.order(name, 1);
+        order.parameters.insert("encrypted".into(), "true".into());
+        (order.parameters).extend(key.map(|key| ("kmsKeyId".into(), key.into())));
+        driver.create_as(order)
+    };
+    assert_fails(create("a", None).await, Code::AlreadyExists, "encrypted");
+    let volume = create("b", Some("key-1")).await?;
+    assert_eq!(create("b", Some("key-1")).await?, volume);
+    assert_fails(
+        create("b", Some("key-2")).await,
+        Code::AlreadyExists,
+        "encrypted",
+    );
+    Ok(())
+}
+
 /// This moto checks signatures, as EC2 does.
 #[tokio::test]
 #[ignore = "needs moto"]
@@ -410,10 +431,13 @@ async fn the_node_learns_its_id_from_kubernetes_and_stages_by_nvme_serial() -> R
         .await?
         .into_inner();
     assert_eq!(info.node_id, "i-0abc");
-    assert_eq!(
-        info.accessible_topology.context("no zone")?.segments["topology.kubernetes.io/zone"],
-        "us-east-1c"
-    );
+    let segments = info.accessible_topology.context("no zone")?.segments;
+    for key in [
+        "topology.kubernetes.io/zone",
+        "topology.ebs.csi.aws.com/zone",
+    ] {
+        assert_eq!(segments[key], "us-east-1c");
+    }
 
     let device = rig::plug(&driver, "root/dev/nvme3n1")?;
     fs::create_dir_all(driver.path("root/sys/block/nvme3n1/device"))?;

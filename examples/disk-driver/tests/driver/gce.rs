@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result};
 use csi_proto::volume_capability::access_mode::Mode;
-use csi_proto::{CreateVolumeRequest, Topology, TopologyRequirement};
+use csi_proto::{CreateVolumeRequest, NodeGetInfoRequest, Topology, TopologyRequirement};
 use tonic::Code;
 
 use crate::compute::{Compute, DISKS_PER_INSTANCE, REGION};
@@ -305,14 +305,151 @@ async fn credentials_that_come_late_are_picked_up() -> Result<()> {
 }
 
 #[tokio::test]
+async fn a_handle_with_no_zone_never_leads_to_another_region() -> Result<()> {
+    let (compute, driver, disk, _) = scene().await?;
+    let theirs = "projects/p/zones/europe-west1-b/disks/data";
+    let mut namesake = compute.cloud().resources[&disk].clone();
+    namesake["selfLink"] = theirs.into();
+    compute.cloud().resources.insert(theirs.into(), namesake);
+    let handle = "projects/UNSPECIFIED/zones/UNSPECIFIED/disks/data";
+    for _ in 0..2 {
+        driver.delete(handle).await?;
+    }
+    let mut launch = driver.kill();
+    launch.args.retain(|arg| !arg.starts_with("--zone"));
+    let driver = launch.start().await?;
+    assert_fails(
+        driver.delete(handle).await,
+        Code::FailedPrecondition,
+        "--zone",
+    );
+    assert_eq!(Vec::from_iter(driver.list(0).await?.into_keys()), [theirs]);
+    Ok(())
+}
+
+#[tokio::test]
+async fn the_tries_of_one_request_share_an_id_that_no_other_has() -> Result<()> {
+    let (compute, driver, disk, node) = scene().await?;
+    compute.cloud().unanswered_posts = 1;
+    driver.attach(&disk, &node).await?;
+    driver.detach(&disk, &node).await?;
+    driver.attach(&disk, &node).await?;
+    let cloud = compute.cloud();
+    let posts = cloud.traffic.iter().filter(|it| it.path.ends_with("Disk"));
+    let mut ids: Vec<_> = posts.map(|it| &it.query["requestId"]).collect();
+    assert!(ids.len() == 4 && ids[0] == ids[1], "{ids:?}");
+    ids.sort();
+    ids.dedup();
+    assert_eq!(ids.len(), 3);
+    Ok(())
+}
+
+#[tokio::test]
+async fn readers_are_attached_and_detached_side_by_side() -> Result<()> {
+    let (compute, driver, disk, one) = scene().await?;
+    let two = compute.new_instance("a", "two");
+    let attach = |node| driver.attach_as(&disk, node, Mode::MultiNodeReaderOnly);
+    compute.cloud().held = true;
+    let release = async {
+        let both = async || Ok(compute.requests("attachDisk") == 2);
+        let seen = testbed::until("both are requested", both).await;
+        compute.cloud().held = false;
+        seen
+    };
+    let (first, second, seen) = tokio::join!(attach(&one), attach(&two), release);
+    first.and(second)?;
+    seen?;
+    assert_eq!(driver.list(0).await?[&disk].len(), 2);
+    tokio::try_join!(driver.detach(&disk, &one), driver.detach(&disk, &two))?;
+    assert!(driver.list(0).await?[&disk].is_empty());
+    Ok(())
+}
+
+/// Has the kernel's disk report this device name, as a SCSI disk does.
+fn name_disk(driver: &Driver, disk: &str, name: &str) -> Result<()> {
+    let folder = driver.path(&format!("root/sys/block/{disk}/device"));
+    let length = u8::try_from(name.len())?;
+    let page = [&[0, 0x83, 0, length + 4, 2, 0, 0, length], name.as_bytes()].concat();
+    fs::create_dir_all(&folder)?;
+    fs::write(folder.join("model"), "PersistentDisk  \n")?;
+    Ok(fs::write(folder.join("vpd_pg83"), page)?)
+}
+
+#[tokio::test]
 #[ignore = "needs root and loop"]
-async fn the_node_stages_a_partition_by_its_link() -> Result<()> {
+async fn a_stale_link_never_leads_to_another_disk() -> Result<()> {
+    let compute = Compute::start().await?;
+    let node = compute.new_instance("a", "one");
+    let args = ["--node-id", &node, "--device-timeout=1s"];
+    let driver = compute.driver(&args)?.start().await?;
+    let other = rig::plug(&driver, "root/dev/sdb")?;
+    name_disk(&driver, "sdb", "other")?;
+    fs::create_dir_all(driver.path("root/dev/disk/by-id"))?;
+    std::os::unix::fs::symlink("../../sdb", driver.path("root/dev/disk/by-id/google-data"))?;
+    let staging = driver.staging("projects/p/zones/us-east1-a/disks/data", mount("", &[]));
+    assert_fails(driver.stage(&staging).await, Code::DeadlineExceeded, "");
+    assert!(fs::read(other)?.iter().all(|byte| *byte == 0));
+    Ok(())
+}
+
+#[tokio::test]
+#[ignore = "needs root and loop"]
+async fn a_new_pod_gets_a_live_mount_after_the_disk_came_back_as_another_device() -> Result<()> {
+    for is_staged_again in [false, true] {
+        let compute = Compute::start().await?;
+        let node = compute.new_instance("a", "one");
+        let driver = compute.driver(&["--node-id", &node])?.start().await?;
+        let staging = driver.staging("projects/p/zones/us-east1-a/disks/data", mount("", &[]));
+        let old = rig::plug(&driver, "root/dev/sdb")?;
+        name_disk(&driver, "sdb", "data")?;
+        driver.stage(&staging).await?;
+        driver
+            .publish(&staging, &driver.path("old-pod"), false)
+            .await?;
+
+        let new = rig::plug(&driver, "root/dev/sdc")?;
+        name_disk(&driver, "sdc", "data")?;
+        fs::remove_dir_all(driver.path("root/sys/block/sdb"))?;
+        // While the old device is there, its mount is someone's data.
+        assert_fails(
+            driver.stage(&staging).await,
+            Code::AlreadyExists,
+            "something else",
+        );
+        fs::remove_dir(rig::in_sysfs(&driver, &old)?)?;
+        // A try that fails must not make the next one forget.
+        let target = driver.path("new-pod");
+        let blank = driver.publish(&staging, &target, false).await;
+        assert_fails(blank, Code::FailedPrecondition, "never formatted");
+        rig::run("mkfs.ext4", &["-q", &new])?;
+        if is_staged_again {
+            driver.stage(&staging).await?;
+        }
+        driver.publish(&staging, &target, false).await?;
+        let source = rig::run("findmnt", &["-no", "SOURCE", &target.to_string_lossy()])?;
+        assert_eq!(source, new);
+        assert!(driver.process.log().contains("restart the pods"));
+    }
+    Ok(())
+}
+
+#[tokio::test]
+#[ignore = "needs root and loop"]
+async fn the_node_stages_a_partition_by_its_disks_name() -> Result<()> {
     let compute = Compute::start().await?;
     let node = compute.new_instance("a", "one");
     let driver = compute.driver(&["--node-id", &node])?.start().await?;
+    let info = driver.node().node_get_info(NodeGetInfoRequest {}).await?;
+    let topology = info.into_inner().accessible_topology.context("no zone")?;
+    assert_eq!(topology.segments["topology.gke.io/zone"], "us-east1-a");
     let disk = driver.create("a").await?;
     let link = driver.attach(&disk, &node).await?;
-    let device = rig::plug(&driver, &format!("root{link}-part1"))?;
+    let device = rig::plug(&driver, "root/dev/sdb1")?;
+    name_disk(
+        &driver,
+        "sdb",
+        link.trim_start_matches("/dev/disk/by-id/google-"),
+    )?;
 
     let mut staging = driver.staging(&disk, mount("", &[]));
     staging

@@ -8,6 +8,7 @@ mod discovery;
 mod ebs;
 #[cfg(feature = "ebs")]
 mod ec2;
+mod file_systems;
 #[cfg(feature = "gce")]
 mod gce;
 mod loopback;

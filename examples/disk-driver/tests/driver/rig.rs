@@ -388,10 +388,18 @@ pub async fn when_free<T, F: Future<Output = Result<T, Status>>>(
 /// Stands in for a cloud: links `name` in the driver's folder to a new loop device, and returns that.
 #[cfg(any(feature = "ebs", feature = "gce"))]
 pub fn plug(driver: &Driver, name: &str) -> Result<String> {
-    let (image, link) = (driver.path("plugged.img"), driver.path(name));
+    let (image, link) = (driver.path(&name.replace('/', "-")), driver.path(name));
     std::fs::File::create_new(&image)?.set_len(16 << 20)?;
     let device = run("losetup", &["--find", "--show", &image.to_string_lossy()])?;
+    std::fs::create_dir_all(in_sysfs(driver, &device)?)?;
     std::fs::create_dir_all(link.parent().context("no folder")?)?;
     std::os::unix::fs::symlink(&device, link)?;
     Ok(device)
+}
+
+/// The folder by which the driver's `--host-root` shows that the device is there.
+#[cfg(any(feature = "ebs", feature = "gce"))]
+pub fn in_sysfs(driver: &Driver, device: &str) -> Result<PathBuf> {
+    let number = run("lsblk", &["-ndo", "MAJ:MIN", device])?;
+    Ok(driver.path(&format!("root/sys/dev/block/{number}")))
 }

@@ -4,7 +4,7 @@ use std::fs;
 use std::path::{Path, PathBuf};
 
 use super::ids::{InstanceId, VolumeId};
-use crate::backend::{Host, Wanted, with_partition};
+use crate::backend::{Host, Wanted, cloud, with_partition};
 use crate::error::{Context, Kind, Result};
 
 pub struct EbsHost {
@@ -61,8 +61,12 @@ impl Host for EbsHost {
         self.instance.to_string()
     }
 
-    fn zone(&self) -> Option<String> {
-        Some(self.zone.clone())
+    fn topology(&self) -> Vec<(&'static str, String)> {
+        cloud::topology(super::ZONE_KEY, &self.zone)
+    }
+
+    fn has_device(&self, number: u64) -> bool {
+        cloud::has_device(&self.root, number)
     }
 
     fn find(&self, wanted: &Wanted) -> Result<Option<PathBuf>> {

@@ -29,6 +29,7 @@ use crate::options::{CloudOptions, Options};
 /// Tags that hold the name given to CreateVolume. A filter reads `*` as a wildcard, so it gets the digest.
 const NAME_TAG: &str = "CSIVolumeName";
 const DIGEST_TAG: &str = "disk-driver/v1/name-digest";
+const ZONE_KEY: &str = "topology.ebs.csi.aws.com/zone";
 
 pub struct Ebs {
     ec2: Ec2,
@@ -112,7 +113,7 @@ impl Backend for Ebs {
     const FEATURES: Features = Features {
         size_unit: 1 << 30,
         parameters: &["type", "iops", "throughput", "encrypted", "kmsKeyId"],
-        zones: true,
+        zone_key: Some(ZONE_KEY),
         read_only: false,
         many_readers: false,
         stale_for: Duration::from_secs(30),
@@ -133,6 +134,13 @@ impl Backend for Ebs {
             ("Filter.1.Value.1", &digest),
         ];
         if let Some(existing) = self.volumes(&filter).await?.pop() {
+            let parameter = |key| new.parameters.get(key).map(String::as_str);
+            if !existing.is_encrypted_as(parameter("encrypted"), parameter("kmsKeyId")) {
+                return Err(Kind::Clash.error(format!(
+                    "volume {} has that name, but is not encrypted as asked",
+                    existing.volume_id
+                )));
+            }
             return Ok(existing.volume_id);
         }
         let zone = new.zones.first().or(self.options.zone.as_ref());

@@ -35,6 +35,10 @@ pub struct Volume {
     availability_zone: String,
     status: String,
     #[serde(default)]
+    encrypted: bool,
+    #[serde(default)]
+    kms_key_id: String,
+    #[serde(default)]
     attachment_set: Set<VolumeAttachment>,
 }
 
@@ -92,6 +96,15 @@ struct MappedVolume {
 pub struct Detaching {
     #[serde(default)]
     pub device: String,
+}
+
+impl Volume {
+    /// An account may encrypt what did not ask for it. EC2 shows a key's ARN, and never its alias.
+    pub fn is_encrypted_as(&self, encrypted: Option<&str>, key: Option<&str>) -> bool {
+        let is_asked = key.is_some() || encrypted.is_some_and(|it| it.eq_ignore_ascii_case("true"));
+        let is_key = |key: &str| key.contains("alias/") || self.kms_key_id.ends_with(key);
+        !is_asked || (self.encrypted && key.is_none_or(is_key))
+    }
 }
 
 impl From<Volume> for Disk<InstanceId> {

@@ -1,17 +1,74 @@
-//! Finds a persistent disk on an instance, by the link that the guest's udev rules make.
+//! Finds a persistent disk on an instance, by the name that the disk itself reports.
+//!
+//! The links under `/dev/disk/by-id` are not used. udev may leave one behind, which then leads to
+//! the next disk that gets the device's name.
 
+use std::fs;
 use std::path::PathBuf;
+use std::process::Command;
 
 use super::ids::{DiskId, InstanceId};
-use crate::backend::{Host, Wanted};
-use crate::error::{Kind, Result};
+use crate::backend::{Host, Wanted, cloud, with_partition};
+use crate::error::{Context, Kind, Result};
+use crate::host::program;
 
-/// The device name follows.
+/// How Publish spells a device name, which follows.
 pub const LINK_PREFIX: &str = "/dev/disk/by-id/google-";
+/// Where the vendor's part of an NVMe namespace's identity begins.
+const NVME_VENDOR_DATA: usize = 384;
 
 pub struct GceHost {
     pub instance: InstanceId,
     pub root: PathBuf,
+}
+
+impl GceHost {
+    /// The name under which this disk of the kernel's was attached, if it is a persistent disk.
+    fn device_name(&self, disk: &str) -> Result<Option<String>> {
+        let device = self.root.join("sys/block").join(disk).join("device");
+        let model = fs::read_to_string(device.join("model")).unwrap_or_default();
+        if model.trim() == "PersistentDisk" {
+            let page = fs::read(device.join("vpd_pg83")).unwrap_or_default();
+            return Ok(scsi_name(&page));
+        } else if !model.starts_with("nvme_card-pd") {
+            return Ok(None);
+        }
+        let mut nvme = Command::new("nvme");
+        let path = self.root.join("dev").join(disk);
+        // A disk that is just leaving fails this, and so prints no name.
+        let output = program::output(nvme.args(["id-ns", "--raw-binary"]).arg(path))?;
+        Ok(nvme_name(&output.stdout))
+    }
+
+    /// The kernel keeps a SCSI disk's answer, which is wrong if it missed a change of disks.
+    fn ask_again(&self, disk: &str) -> Result<()> {
+        if !disk.starts_with("sd") {
+            return Ok(());
+        }
+        let rescan = self.root.join("sys/block").join(disk).join("device/rescan");
+        fs::write(rescan, "1").or_fail(Kind::Transient, format_args!("rescan {disk}"))
+    }
+}
+
+/// The designator of type 0, "vendor specific", in a page of device identification.
+fn scsi_name(page: &[u8]) -> Option<String> {
+    let mut rest = page.get(4..)?;
+    while let [_, kind, _, length, tail @ ..] = rest {
+        let (designator, later) = tail.split_at_checked(usize::from(*length))?;
+        if kind & 0x0f == 0 {
+            let name = String::from_utf8_lossy(designator);
+            return Some(name.trim_matches([' ', '\0']).to_owned());
+        }
+        rest = later;
+    }
+    None
+}
+
+/// The vendor's part is JSON, padded with zeros.
+fn nvme_name(identity: &[u8]) -> Option<String> {
+    let json = identity.get(NVME_VENDOR_DATA..)?.split(|byte| *byte == 0);
+    let json: serde_json::Value = serde_json::from_slice(json.into_iter().next()?).ok()?;
+    Some(json.get("device_name")?.as_str()?.to_owned())
 }
 
 impl Host for GceHost {
@@ -19,8 +76,8 @@ impl Host for GceHost {
         self.instance.to_string()
     }
 
-    fn zone(&self) -> Option<String> {
-        Some(self.instance.zone.clone())
+    fn topology(&self) -> Vec<(&'static str, String)> {
+        cloud::topology(super::ZONE_KEY, &self.instance.zone)
     }
 
     fn find(&self, wanted: &Wanted) -> Result<Option<PathBuf>> {
@@ -33,11 +90,38 @@ impl Host for GceHost {
                 .filter(|name| !name.contains('/'))
                 .ok_or_else(|| Kind::Invalid.error(format!("{path:?} is not {LINK_PREFIX}NAME")))?,
         };
-        let partition = wanted
-            .partition
-            .map(|number| format!("-part{number}"))
-            .unwrap_or_default();
-        let link = self.root.join(format!(".{LINK_PREFIX}{name}{partition}"));
-        Ok(link.canonicalize().ok())
+        let disks = fs::read_dir(self.root.join("sys/block"))
+            .or_fail(Kind::Internal, "list the block devices")?;
+        for disk in disks.filter_map(|disk| disk.ok()?.file_name().into_string().ok()) {
+            let is_it =
+                || -> Result<bool> { Ok(self.device_name(&disk)?.as_deref() == Some(name)) };
+            if is_it()? && self.ask_again(&disk).and_then(|()| is_it())? {
+                let device = with_partition(&disk, wanted.partition);
+                return Ok(Some(self.root.join("dev").join(device)).filter(|it| it.exists()));
+            }
+        }
+        Ok(None)
+    }
+
+    fn has_device(&self, number: u64) -> bool {
+        cloud::has_device(&self.root, number)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_name_is_read_only_from_a_whole_identity() {
+        let page = b"\0\x83\0\x0e\x01\x03\0\x02\x12\x34\x02\0\0\x04data";
+        assert_eq!(scsi_name(page).as_deref(), Some("data"));
+        for end in 0..page.len() {
+            assert_eq!(scsi_name(&page[..end]), None);
+        }
+        let json = br#"{"device_name":"data","disk_type":"PERSISTENT"}"#;
+        let identity = [&[7; NVME_VENDOR_DATA][..], json, &[0; 9]].concat();
+        assert_eq!(nvme_name(&identity).as_deref(), Some("data"));
+        assert_eq!(nvme_name(&identity[..400]), None);
     }
 }

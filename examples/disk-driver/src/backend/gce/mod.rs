@@ -12,6 +12,7 @@ use std::time::Duration;
 use reqwest::Method;
 use serde_json::{Value, json};
 use tonic::async_trait;
+use uuid::Uuid;
 
 use self::api::Compute;
 use self::host::{GceHost, LINK_PREFIX};
@@ -25,11 +26,26 @@ use crate::error::{Kind, Result};
 use crate::locks::lock;
 use crate::options::Options;
 
+const ZONE_KEY: &str = "topology.gke.io/zone";
+
 pub struct Gce {
     compute: Compute,
     default_zone: Option<String>,
-    /// The last operation for each disk and instance, if its call gave up on it.
-    unfinished: Mutex<HashMap<String, (Direction, Operation)>>,
+    /// The last request for each disk and instance, until its outcome is known.
+    unfinished: Mutex<HashMap<String, Unfinished>>,
+}
+
+#[derive(Clone)]
+struct Unfinished {
+    /// The method and its arguments.
+    asked: String,
+    /// Compute carries out one request of each ID, so a try that arrives late undoes nothing.
+    request_id: Uuid,
+    operation: Option<Operation>,
+}
+
+fn region_of(zone: &str) -> Option<&str> {
+    zone.rsplit_once('-').map(|(region, _)| region)
 }
 
 /// The instance's method, which is also the type of its operation.
@@ -59,14 +75,27 @@ impl Gce {
             .collect())
     }
 
-    /// The one disk of that name, wherever it is.
-    async fn search(&self, project: &str, name: &str) -> Result<Option<DiskId>> {
-        match &*self
+    /// The one disk of that name in the region, or with `None` anywhere.
+    async fn search(
+        &self,
+        project: &str,
+        name: &str,
+        region: Option<&str>,
+    ) -> Result<Option<DiskId>> {
+        let disks = self
             .disks(project, Some(&format!("name = \"{name}\"")))
-            .await?
-        {
-            [] => Ok(None),
-            [disk] => disk.id().map(Some),
+            .await?;
+        let mut found = disks
+            .iter()
+            .map(model::Disk::id)
+            .collect::<Result<Vec<_>>>()?;
+        found.retain(|disk| match &disk.place {
+            _ if region.is_none() => true,
+            Place::Zone(zone) => region_of(zone) == region,
+            Place::Region(own) => Some(own.as_str()) == region,
+        });
+        match found.len() {
+            0 | 1 => Ok(found.pop()),
             _ => Err(Kind::Refused.error(format!(
                 "several zones have a disk named {name}; the volume must name its zone"
             ))),
@@ -84,15 +113,37 @@ impl Gce {
     ) -> Result<()> {
         let (method, key) = (method(direction), operation_key(disk, instance));
         let earlier = lock(&self.unfinished).remove(&key);
-        let operation: Operation = match earlier {
-            Some((begun, operation)) if begun == direction => operation,
-            _ => {
-                self.compute
-                    .call(Method::POST, &format!("{instance}/{method}"), query, body)
-                    .await?
+        let asked = format!("{method} {query:?} {body:?}");
+        let earlier = earlier.filter(|it| it.asked == asked);
+        let is_first_try = earlier.is_none();
+        let mut request = earlier.unwrap_or_else(|| Unfinished {
+            asked,
+            request_id: Uuid::new_v4(),
+            operation: None,
+        });
+        lock(&self.unfinished).insert(key.clone(), request.clone());
+        let operation: Operation = match request.operation.take() {
+            Some(operation) => operation,
+            None => {
+                let (path, id) = (
+                    format!("{instance}/{method}"),
+                    request.request_id.to_string(),
+                );
+                let query = [query, &[("requestId", &id)]].concat();
+                let reply = self.compute.call(Method::POST, &path, &query, body).await;
+                // An earlier try may still be on its way, whatever this one was told.
+                if is_first_try
+                    && reply
+                        .as_ref()
+                        .is_err_and(|error| !error.kind.leaves_doubt())
+                {
+                    lock(&self.unfinished).remove(&key);
+                }
+                reply?
             }
         };
-        lock(&self.unfinished).insert(key.clone(), (direction, operation.clone()));
+        request.operation = Some(operation.clone());
+        lock(&self.unfinished).insert(key.clone(), request);
         let outcome = self.compute.await_done(&operation).await;
         lock(&self.unfinished).remove(&key);
         // An operation that cannot be read may well succeed, so this must not pass for a refusal.
@@ -112,17 +163,16 @@ impl Gce {
         match new.parameters.get("replication-type").map(String::as_str) {
             None | Some("none") => Ok((Place::Zone(first.clone()), Vec::new())),
             Some("regional-pd") => {
-                let region_of =
-                    |zone: &str| zone.rsplit_once('-').map(|(region, _)| region.to_owned());
                 let region = region_of(first);
                 let second = new
                     .zones
                     .iter()
                     .find(|zone| *zone != first && region_of(zone) == region);
                 match region.zip(second) {
-                    Some((region, second)) => {
-                        Ok((Place::Region(region), vec![first.clone(), second.clone()]))
-                    }
+                    Some((region, second)) => Ok((
+                        Place::Region(region.into()),
+                        vec![first.clone(), second.clone()],
+                    )),
                     None => Err(Kind::Full
                         .error("a regional disk needs two zones of one region in the topology")),
                 }
@@ -142,7 +192,7 @@ impl Backend for Gce {
     const FEATURES: Features = Features {
         size_unit: 1 << 30,
         parameters: &["type", "replication-type"],
-        zones: true,
+        zone_key: Some(ZONE_KEY),
         read_only: true,
         many_readers: true,
         stale_for: Duration::from_secs(10),
@@ -160,7 +210,17 @@ impl Backend for Gce {
         {
             return Ok(disk);
         }
-        match (self.search(&disk.project, &disk.name).await?, node) {
+        // A namesake in another region is someone else's disk.
+        let zone = node.map(|node| &node.zone).or(self.default_zone.as_ref());
+        let Some(region) = zone.and_then(|zone| region_of(zone)) else {
+            return Err(Kind::Refused.error(format!(
+                "volume {id} names no zone; set --zone, so that it is sought in this cluster's region"
+            )));
+        };
+        match (
+            self.search(&disk.project, &disk.name, Some(region)).await?,
+            node,
+        ) {
             (Some(found), _) => Ok(found),
             // Where it would be, so that the instance is asked too before it counts as detached.
             (None, Some(node)) => Ok(DiskId {
@@ -184,7 +244,7 @@ impl Backend for Gce {
         };
         let (place, replicas) = self.place(new)?;
         // A repeated request may prefer another zone.
-        if let Some(existing) = self.search(project, &name).await? {
+        if let Some(existing) = self.search(project, &name, None).await? {
             return Ok(existing);
         }
         let disk_type = new

@@ -5,11 +5,8 @@ use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 use std::process::Command;
 
-use rustix::fs::{Mode, OFlags};
-use rustix::io::Errno;
-
 use crate::error::{Context, Kind, Result};
-use crate::host::program;
+use crate::host::{self, program};
 
 #[derive(Clone, Debug)]
 pub struct LoopDevice {
@@ -103,18 +100,8 @@ pub fn attach(image: &Path, read_only: bool) -> Result<String> {
 
 /// Refuses a mounted device. `losetup` alone would report success and leave it in place.
 pub fn detach(device: &LoopDevice) -> Result<()> {
-    let mounted = || Err(Kind::Refused.error(format!("{} is still mounted", device.path)));
-    // An exclusive open fails if any mount namespace has the device or a partition of it mounted.
-    match rustix::fs::open(
-        &device.path,
-        OFlags::RDONLY | OFlags::EXCL | OFlags::CLOEXEC,
-        Mode::empty(),
-    ) {
-        Err(Errno::BUSY) => return mounted(),
-        opened => drop(opened.or_fail(Kind::Internal, format_args!("open {}", device.path))?),
-    }
-    if is_bind_mounted(&device.path)? {
-        return mounted();
+    if host::device::is_in_use(Path::new(&device.path))? || is_bind_mounted(&device.path)? {
+        return Err(Kind::Refused.error(format!("{} is still mounted", device.path)));
     }
     program::run(Command::new("losetup").arg("--detach").arg(&device.path)).map(drop)
 }

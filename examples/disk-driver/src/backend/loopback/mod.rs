@@ -96,7 +96,7 @@ impl Backend for Loop {
     const FEATURES: Features = Features {
         size_unit: 1 << 20,
         parameters: &[],
-        zones: false,
+        zone_key: None,
         read_only: true,
         many_readers: false,
         stale_for: Duration::ZERO,
@@ -212,10 +212,6 @@ struct LoopHost {
 impl Host for LoopHost {
     fn node_id(&self) -> String {
         self.node.to_string()
-    }
-
-    fn zone(&self) -> Option<String> {
-        None
     }
 
     /// Asks the kernel. The path that Publish returned may be another volume's after a reboot.

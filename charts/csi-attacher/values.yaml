@@ -6,7 +6,7 @@ attacher:
   env: []
   # Metrics and probes. Change it if the driver listens there too.
   port: 9810
-  # Empty means requests of 10m CPU and 32Mi, and a limit of 128Mi: by estimate, 100,000 attached volumes.
+  # Empty means requests of 100m CPU and 32Mi, and a limit of 128Mi: by estimate, 100,000 attached volumes.
   resources: {}
 
 # The driver's container. It must listen on /csi/csi.sock, which CSI_ENDPOINT names.

@@ -10,7 +10,7 @@
 {{- if or (lt $port 1) (gt $port 65535) }}
 {{- fail (printf "csi-attacher-lib.container: port must be from 1 to 65535, not %v" .port) }}
 {{- end }}
-{{- $resources := dict "requests" (dict "cpu" "10m" "memory" "32Mi") "limits" (dict "memory" "128Mi") -}}
+{{- $resources := dict "requests" (dict "cpu" "100m" "memory" "32Mi") "limits" (dict "memory" "128Mi") -}}
 - name: csi-attacher
   image: {{ required "csi-attacher-lib.container: image is required" .image | quote }}
   args:
@@ -28,11 +28,11 @@
       containerPort: {{ $port }}
   livenessProbe:
     httpGet: {path: /healthz, port: attacher-http}
-    timeoutSeconds: 5
+    timeoutSeconds: 10
     failureThreshold: 6
   readinessProbe:
     httpGet: {path: /readyz, port: attacher-http}
-    timeoutSeconds: 5
+    timeoutSeconds: 10
   resources: {{- .resources | default $resources | toYaml | nindent 4 }}
   securityContext: {{- include "csi-attacher-lib.securityContext" . | nindent 4 }}
   terminationMessagePolicy: FallbackToLogsOnError

@@ -1,6 +1,22 @@
 //! A drop-in replacement for the Kubernetes CSI external-attacher sidecar.
 //!
-//! To embed it in a driver, build a [`Config`] from the sidecar's flags and await [`run()`].
+//! To embed it in a driver, make a [`Config`] from typed options or from the sidecar's flags, and
+//! run an [`Attacher`] with it.
+//!
+//! | Default feature | Turn it off to |
+//! | --- | --- |
+//! | `cli` | Leave out the commands `status` and `check` |
+//! | `k8s-version` | Choose the version of `k8s-openapi` yourself |
+
+#![warn(missing_docs)]
+#![cfg_attr(
+    not(feature = "cli"),
+    allow(
+        dead_code,
+        unused_imports,
+        reason = "the commands share the other modules"
+    )
+)]
 
 // Each module uses only those above it, which `tests/layers.rs` checks.
 
@@ -22,6 +38,8 @@ mod telemetry;
 
 mod fence;
 
+mod background;
+
 mod apiserver;
 
 mod driver;
@@ -36,9 +54,13 @@ mod cli;
 #[path = "../tests/simulation/mod.rs"]
 mod simulation;
 
+// Their types are in our interface, so an embedder needs these very versions.
+pub use kube;
+pub use prometheus;
+
 #[doc(hidden)]
 pub use self::cli::cli;
 pub use self::{
-    config::{Config, ConfigError},
-    run::{Error, run},
+    config::{Config, ConfigBuilder, ConfigError},
+    run::{Attacher, Error, ErrorKind, Handle, run},
 };

@@ -15,9 +15,10 @@ const PURE: [&str; 6] = [
     "workqueue",
     "controller",
 ];
-const WITH_IO: [&str; 7] = [
+const WITH_IO: [&str; 8] = [
     "telemetry",
     "fence",
+    "background",
     "apiserver",
     "driver",
     "leader",

@@ -16,6 +16,7 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
     println!("cargo::rerun-if-changed=../../proto/csi.proto");
     tonic_prost_build::configure()
         .build_transport(false)
+        .generate_default_stubs(true)
         .btree_map(".")
         .skip_debug(SENSITIVE)
         .compile_fds(protox::compile(["csi.proto"], ["../../proto"])?)?;

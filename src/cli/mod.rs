@@ -5,14 +5,16 @@
 //!            └─ flags ─▶ Config ─▶ logs ─▶ run, until a signal comes
 //! ```
 
+#[cfg(feature = "cli")]
 mod inspect;
 mod process;
 
 use std::{
     env,
-    ffi::OsString,
+    ffi::{OsStr, OsString},
     fs::OpenOptions,
     io::{self, Write},
+    path::Path,
     process::ExitCode,
     time::Duration,
 };
@@ -22,8 +24,10 @@ use tokio::{
     signal::unix::{SignalKind, signal},
     sync::oneshot,
 };
-use tracing::{error, info, warn};
+use tracing::{error, info};
 
+#[cfg(feature = "cli")]
+use self::inspect::main as command;
 use self::process::{block_on, complain, print};
 use crate::{
     Config, ConfigError,
@@ -33,7 +37,8 @@ use crate::{
     telemetry::logs,
 };
 
-const VERSION: &str = env!("CARGO_PKG_VERSION");
+/// With the commit, if the build was told it.
+const VERSION: &str = env!("CSI_ATTACHER_BUILD_VERSION");
 /// The kubelet shows this file's content in the pod's status.
 const TERMINATION_LOG: &str = "/dev/termination-log";
 /// How long an exit waits for a blocked log pipe. All work has ended by then.
@@ -45,8 +50,8 @@ pub fn cli() -> ExitCode {
     let mut args = env::args_os();
     let program = args.next().unwrap_or_else(|| "csi-attacher".into());
     let args: Vec<OsString> = args.collect();
-    if inspect::is_wanted(&program, &args) {
-        return inspect::main(args);
+    if is_command(&program, &args) {
+        return command(args);
     }
     let config = match Config::from_args(args) {
         Ok(config) => config,
@@ -69,6 +74,19 @@ pub fn cli() -> ExitCode {
     code
 }
 
+/// A kubectl plugin never runs as the sidecar.
+fn is_command(program: &OsStr, args: &[OsString]) -> bool {
+    let name = Path::new(program).file_name().unwrap_or_default();
+    let is_command = |word: &OsString| word == "status" || word == "check";
+    name.as_encoded_bytes().starts_with(b"kubectl-") || args.first().is_some_and(is_command)
+}
+
+#[cfg(not(feature = "cli"))]
+fn command(_args: Vec<OsString>) -> ExitCode {
+    complain("this build has no status or check: it was made without the feature cli");
+    ExitCode::from(2)
+}
+
 fn refuse(program: &str, refusal: &Refusal) -> ExitCode {
     let answer = |text: &str| {
         let _ = print(text);
@@ -85,14 +103,11 @@ fn refuse(program: &str, refusal: &Refusal) -> ExitCode {
     code
 }
 
-fn run_until_signal(mut config: Config) -> anyhow::Result<()> {
+fn run_until_signal(config: Config) -> anyhow::Result<()> {
     block_on(async {
         // First of all, because PID 1 ignores a signal for which it has no handler.
         let shutdown = first_signal().context("cannot handle signals")?;
         info!(version = VERSION, "Starting");
-        for warning in config.warnings.drain(..) {
-            warn!("{warning}");
-        }
         Ok(run(config, shutdown).await?)
     })
 }

@@ -4,6 +4,7 @@
 //! -timeout 1m ─▶ syntax, with the table in flags ─▶ Given ─▶ check ─▶ Config, or a Refusal
 //! ```
 
+mod builder;
 mod check;
 mod flags;
 mod gates;
@@ -15,6 +16,7 @@ mod values;
 
 use std::{collections::BTreeMap, ffi::OsString, num::NonZeroUsize, path::PathBuf, time::Duration};
 
+pub use self::builder::ConfigBuilder;
 pub(crate) use self::{check::socket_path, help::help};
 
 /// Everything that the flags decide, checked.
@@ -67,7 +69,7 @@ impl Config {
     }
 }
 
-/// Why a command line gave no [`Config`]. The message names the flag.
+/// Why a command line or a builder gave no [`Config`]. The message names the flag.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 #[error(transparent)]
 pub struct ConfigError(pub(crate) Refusal);

@@ -81,7 +81,7 @@ pub(crate) struct Term {
     pub handover: Option<u64>,
 }
 
-#[derive(Clone, Copy, PartialEq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub(crate) struct Health {
     pub has_driver: bool,
     /// The caches have been whole. A later list pauses the work, but is no news to a probe.

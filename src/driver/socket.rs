@@ -12,12 +12,15 @@ use std::{
 use futures::{FutureExt, future::BoxFuture};
 use http_body_util::BodyExt;
 use hyper::{body::Incoming, client::conn::http2};
-use hyper_util::rt::{TokioExecutor, TokioIo};
+use hyper_util::rt::TokioIo;
 use tokio::net::UnixStream;
 use tonic::body::Body;
 use tower::{service_fn, util::BoxCloneSyncService};
 
-use crate::fence::{Fence, FencedStream};
+use crate::{
+    background::Background,
+    fence::{Fence, FencedStream},
+};
 
 /// An error's text travels in a header.
 const MAX_HEADERS: u32 = 16 << 20;
@@ -40,20 +43,24 @@ pub(super) async fn connect(path: PathBuf, fence: Fence) -> io::Result<Connectio
     let stream = UnixStream::connect(&path)
         .await
         .map_err(|error| explain(&path, &error))?;
-    let mut builder = http2::Builder::new(TokioExecutor::new());
+    let background = Background::default();
+    let mut builder = http2::Builder::new(background.spawner());
     builder.max_header_list_size(MAX_HEADERS);
     let io = TokioIo::new(FencedStream::new(stream, fence));
     let (sender, connection) = builder
         .handshake::<_, Body>(io)
         .await
         .map_err(io::Error::other)?;
+    let closed = background.spawner().spawn(connection).map(drop).boxed();
     let send = service_fn(move |request| {
+        // The connection lasts as long as any copy of its channel.
+        let _ = &background;
         let reply = sender.clone().send_request(request);
         async { reply.await.map(without_details).map_err(io::Error::other) }
     });
     Ok(Connection {
         channel: Channel::new(send),
-        closed: tokio::spawn(connection).map(drop).boxed(),
+        closed,
     })
 }
 
@@ -97,6 +104,7 @@ mod tests {
     use flate2::{Compression, read::GzEncoder};
     use http_body_util::Full;
     use hyper::{server::conn::http2, service::service_fn};
+    use hyper_util::rt::TokioExecutor;
     use tokio::net::UnixListener;
 
     use super::*;

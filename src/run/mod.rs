@@ -1,42 +1,39 @@
 //! Puts the parts together and runs them.
 //!
 //! ```text
-//! run ─▶ open the ports ─▶ wait for the driver ─▶ the event loop ─▶ release the Lease
-//!  └─ the HTTP routes, side by side                └─ the election, side by side
+//! Attacher ─▶ open the ports ─▶ wait for the driver ─▶ the event loop ─▶ release the Lease
+//!  └─ the HTTP routes, side by side                     └─ the election, side by side
 //! ```
 
+mod attacher;
+mod error;
 mod event_loop;
 
 use std::{pin::pin, sync::Arc};
 
-use anyhow::Context;
+use anyhow::{Context, anyhow};
 use futures::StreamExt;
 use tokio::select;
 
 use self::event_loop::{EventLoop, Exit};
+pub use self::{
+    attacher::{Attacher, Handle},
+    error::{Error, ErrorKind},
+};
 use crate::{
     Config,
     apiserver::{client::Api, kubeconfig, transport},
     driver::{link::link, socket},
     fence::Fence,
     leader::{Candidate, Elector},
-    telemetry::{Telemetry, http},
+    telemetry::Telemetry,
 };
 
-/// Why [`run`] gave up. Its sources name the cause.
-#[derive(Debug, thiserror::Error)]
-#[error(transparent)]
-pub struct Error(anyhow::Error);
-
-/// Attaches and detaches volumes until `shutdown` resolves, then gives the calls in flight 20
-/// seconds to finish.
-///
-/// It needs a tokio runtime with I/O and time. It logs through `tracing`, and installs neither a
-/// subscriber nor a signal handler.
+/// Short for [`Attacher::new`] and [`Attacher::run`], with the credentials that the sidecar would use.
 ///
 /// # Errors
 ///
-/// If it cannot start, if the Lease is lost, or if the driver comes back under another name.
+/// See [`ErrorKind`].
 ///
 /// # Examples
 ///
@@ -49,27 +46,7 @@ pub struct Error(anyhow::Error);
 /// # }
 /// ```
 pub async fn run(config: Config, shutdown: impl Future<Output = ()>) -> Result<(), Error> {
-    serve_and_operate(config, shutdown).await.map_err(Error)
-}
-
-async fn serve_and_operate(
-    config: Config,
-    shutdown: impl Future<Output = ()>,
-) -> anyhow::Result<()> {
-    let telemetry = Arc::new(Telemetry::new()?);
-    telemetry.metrics.include_process()?;
-    let ports = Ports::open(&config)?;
-    let Some(endpoint) = config.http.clone() else {
-        return operate(config, ports, telemetry, shutdown).await;
-    };
-    // Before the driver is waited for, since liveness probes start at once.
-    let listener = http::bind(&endpoint)
-        .await
-        .with_context(|| format!("cannot listen on {}", endpoint.address))?;
-    select! {
-        never = http::serve(listener, endpoint, telemetry.clone()) => match never {},
-        outcome = operate(config, ports, telemetry, shutdown) => outcome,
-    }
+    Attacher::new(config).run(shutdown).await
 }
 
 /// Every way to the outside. The simulation puts its models here.
@@ -82,26 +59,25 @@ pub(crate) struct Ports {
 }
 
 impl Ports {
-    fn open(config: &Config) -> anyhow::Result<Self> {
-        let cluster = kubeconfig::of_sidecar(config.kubeconfig.as_deref())?;
-        let server = transport::Server::new(&cluster)?;
+    fn open(config: &Config, cluster: Option<kube::Config>) -> Result<Self, Error> {
+        let unusable = |error: anyhow::Error| ErrorKind::KubeConfig.because(error);
+        let cluster = match cluster {
+            Some(cluster) => cluster,
+            None => kubeconfig::of_sidecar(config.kubeconfig.as_deref()).map_err(unusable)?,
+        };
+        let server = transport::Server::new(&cluster).map_err(unusable)?;
+        let connect = |fence| server.connect(fence).map_err(unusable);
         let (fence, lease) = match &config.election {
             None => (Fence::open(), None),
             Some(election) => {
-                let candidate = Candidate::of_this_pod(
-                    election.namespace.as_deref(),
-                    cluster.cluster_url.to_string(),
-                );
-                let candidate = candidate
-                    .context("cannot read the hostname, which is the identity for the Lease")?;
-                (
-                    Fence::closed(),
-                    Some((Api::new(server.connect(None)?), candidate)),
-                )
+                let (namespace, url) = (election.namespace.as_deref(), &cluster.cluster_url);
+                let candidate = Candidate::of_this_pod(namespace, url.to_string())
+                    .context("cannot read the hostname, which is the identity for the Lease")
+                    .map_err(|error| ErrorKind::Hostname.because(error))?;
+                (Fence::closed(), Some((Api::new(connect(None)?), candidate)))
             }
         };
-        let api = Api::new(server.connect(None)?)
-            .with_leader_transport(server.connect(Some(fence.clone()))?);
+        let api = Api::new(connect(None)?).with_leader_transport(connect(Some(fence.clone()))?);
         Ok(Self {
             api,
             dial: socket::dialer(config.csi_address.clone(), fence.clone()),
@@ -111,14 +87,13 @@ impl Ports {
     }
 }
 
-/// One future: dropping it stops all work at once. Only the tasks that carry connections outlive it,
-/// until they find their connections unused.
+/// One future: dropping it stops all work at once.
 pub(crate) async fn operate(
     config: Config,
     ports: Ports,
     telemetry: Arc<Telemetry>,
     shutdown: impl Future<Output = ()>,
-) -> anyhow::Result<()> {
+) -> Result<(), Error> {
     let Ports {
         api,
         dial,
@@ -130,8 +105,10 @@ pub(crate) async fn operate(
     let driver = select! {
         biased;
         () = &mut shutdown => return Ok(()),
-        first = link.next() => first.transpose()?.flatten().context("the link to the driver ended")?,
+        first = link.next() => first.transpose().map_err(error::of_link)?.flatten(),
     };
+    let ended = || ErrorKind::DriverUnusable.because(anyhow!("the link to the driver ended"));
+    let driver = driver.ok_or_else(ended)?;
     let election = lease.zip(config.election.clone());
     let election = election.map(|((api, candidate), election)| {
         Elector::new(
@@ -146,7 +123,7 @@ pub(crate) async fn operate(
     let (elector, lease) = election.unzip();
     let work = EventLoop::new(config, telemetry, api, fence, lease, driver).run(link, shutdown);
     let Some(elector) = elector else {
-        return Ok(work.await.outcome?);
+        return work.await.outcome.map_err(error::of_link);
     };
 
     let mut elector = pin!(elector.run());
@@ -155,11 +132,11 @@ pub(crate) async fn operate(
         release_lease,
     } = select! {
         biased;
-        lost = &mut elector => return Ok(lost?),
+        lost = &mut elector => return lost.map_err(error::of_lease),
         exit = work => exit,
     };
     if release_lease {
-        elector.await?;
+        elector.await.map_err(error::of_lease)?;
     }
-    Ok(outcome?)
+    outcome.map_err(error::of_link)
 }

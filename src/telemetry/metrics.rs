@@ -1,10 +1,11 @@
 //! The Go sidecar's metrics under their names, and ours. No label grows with volumes or nodes.
 
-use std::time::Duration;
+use std::{cell::RefCell, time::Duration};
 
 use prometheus::{
     Gauge, GaugeVec, Histogram, HistogramOpts, HistogramVec, IntCounter, IntCounterVec, IntGauge,
-    IntGaugeVec, Opts, Registry, Result, TextEncoder, core::Collector,
+    IntGaugeVec, Opts, Registry, Result, TextEncoder,
+    core::{Collector, Desc},
 };
 
 use crate::{
@@ -22,7 +23,8 @@ const WAIT_BUCKETS: [f64; 14] = [
 ];
 
 pub(crate) struct Metrics {
-    registry: Registry,
+    pub(super) registry: Registry,
+    pub(super) descriptions: Vec<Desc>,
     calls: HistogramVec,
     /// Of attachments and of PVs.
     queues: [WorkQueue; 2],
@@ -57,12 +59,14 @@ struct WorkQueue {
     longest: Gauge,
 }
 
-struct Builder(Registry);
+#[derive(Default)]
+struct Builder(Registry, RefCell<Vec<Desc>>);
 
 impl Builder {
     fn add<C: Collector + Clone + 'static>(&self, collector: Result<C>) -> Result<C> {
         let collector = collector?;
         self.0.register(Box::new(collector.clone()))?;
+        (self.1.borrow_mut()).extend(collector.desc().into_iter().cloned());
         Ok(collector)
     }
 
@@ -152,7 +156,15 @@ impl Builder {
 
 impl Metrics {
     pub(super) fn new() -> Result<Self> {
-        let new = Builder(Registry::new());
+        let new = Builder::default();
+        let build = [env!("CARGO_PKG_VERSION"), env!("CSI_ATTACHER_BUILD_COMMIT")];
+        new.gauges(
+            "csi_attacher_build_info",
+            "Always 1",
+            &["version", "commit"],
+        )?
+        .with_label_values(&build)
+        .set(1);
         let call_labels = ["driver_name", "method_name", "grpc_status_code", "migrated"];
         let lease_held = new.gauges(
             "leader_election_master_status",
@@ -244,6 +256,7 @@ impl Metrics {
                 "Volumes published again after a listing",
             ))?,
             registry: new.0,
+            descriptions: new.1.into_inner(),
         })
     }
 

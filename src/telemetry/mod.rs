@@ -6,17 +6,19 @@
 //! the controller's Health, the Lease ────────┘
 //! ```
 
+pub(crate) mod export;
 pub(crate) mod http;
 pub(crate) mod logs;
 pub(crate) mod metrics;
 
 use std::{
+    mem,
     sync::{Mutex, MutexGuard, PoisonError},
     time::Duration,
 };
 
 use metrics::Metrics;
-use tokio::time::Instant;
+use tokio::{sync::watch, time::Instant};
 
 use crate::controller;
 
@@ -25,15 +27,19 @@ const LEASE_GRACE: Duration = Duration::from_secs(20);
 
 pub(crate) struct Telemetry {
     pub metrics: Metrics,
-    ready: Mutex<Result<(), &'static str>>,
+    health: watch::Sender<controller::Health>,
     lease_deadline: Mutex<Option<Instant>>,
 }
 
 impl Telemetry {
     pub fn new() -> prometheus::Result<Self> {
+        Self::reporting_to(watch::Sender::default())
+    }
+
+    pub fn reporting_to(health: watch::Sender<controller::Health>) -> prometheus::Result<Self> {
         Ok(Self {
             metrics: Metrics::new()?,
-            ready: Mutex::new(Err("the driver is not ready")),
+            health,
             lease_deadline: Mutex::new(None),
         })
     }
@@ -43,16 +49,17 @@ impl Telemetry {
     }
 
     pub fn ready(&self) -> Result<(), &'static str> {
-        *lock(&self.ready)
+        let health = *self.health.borrow();
+        match (health.has_driver, health.has_listed) {
+            (false, _) => Err("the driver is not ready"),
+            (true, false) => Err("the objects are not listed yet"),
+            (true, true) => Ok(()),
+        }
     }
 
     pub fn set_health(&self, health: controller::Health) {
         self.metrics.set_health(health);
-        *lock(&self.ready) = match (health.has_driver, health.has_listed) {
-            (false, _) => Err("the driver is not ready"),
-            (true, false) => Err("the objects are not listed yet"),
-            (true, true) => Ok(()),
-        };
+        (self.health).send_if_modified(|old| mem::replace(old, health) != health);
     }
 
     pub fn lease_healthy(&self) -> Result<(), &'static str> {

@@ -4,10 +4,11 @@ use std::path::Path;
 use std::process::Command;
 
 use anyhow::Result;
+use memchr::memmem;
 use testbed::{Scratch, build};
 
 use crate::command::{build_apart, output_of};
-use crate::world::World;
+use crate::world::{BINARY, World};
 
 /// Installs into `dir`, from there, and has the installed binary attach a volume.
 async fn install_and_attach(dir: &Scratch, source: &[&str]) -> Result<()> {
@@ -20,6 +21,21 @@ async fn install_and_attach(dir: &Scratch, source: &[&str]) -> Result<()> {
     let w = World::new().await?;
     w.spawn(w.sidecar_from(dir.join("bin/csi-attacher")))?;
     w.warm().await
+}
+
+#[tokio::test]
+async fn without_the_feature_cli_it_attaches_and_has_no_commands() -> Result<()> {
+    let (dir, source) = (Scratch::new()?, build::workspace().to_string_lossy());
+    let features = ["--no-default-features", "--features=k8s-version"];
+    install_and_attach(&dir, &[&["--path", &source][..], &features].concat()).await?;
+    let binary = dir.join("bin/csi-attacher");
+    let error = output_of(Command::new(&binary).args(["status", "--help"])).unwrap_err();
+    assert!(error.to_string().contains("feature cli"), "{error}");
+    let has_commands = |binary: &Path| {
+        std::fs::read(binary).map(|bytes| memmem::find(&bytes, b"src/cli/inspect").is_some())
+    };
+    assert!(has_commands(BINARY.as_ref())? && !has_commands(&binary)?);
+    Ok(())
 }
 
 #[tokio::test]

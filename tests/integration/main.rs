@@ -15,6 +15,7 @@ mod chart;
 mod check;
 mod drift;
 mod driver_restart;
+mod embedding;
 mod events;
 mod image;
 mod in_tree;

@@ -138,7 +138,7 @@ impl World {
         self.after(0..=1500, move |world| world.start_process(pod));
     }
 
-    pub fn exited(&mut self, process: usize, outcome: anyhow::Result<()>) {
+    pub fn exited(&mut self, process: usize, outcome: Result<(), crate::Error>) {
         let outcome = outcome.map_err(|error| format!("{error:#}"));
         self.trace
             .note(format_args!("p{process} exits: {outcome:?}"));

@@ -47,7 +47,7 @@ impl Outcome {
 }
 
 struct Running {
-    future: LocalBoxFuture<'static, anyhow::Result<()>>,
+    future: LocalBoxFuture<'static, Result<(), crate::Error>>,
     bell: Arc<Bell>,
     telemetry: Arc<Telemetry>,
 }

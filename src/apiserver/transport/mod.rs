@@ -28,10 +28,7 @@ use http::{
     header::{AUTHORIZATION, USER_AGENT},
 };
 use http_body_util::{BodyExt, Full, combinators::UnsyncBoxBody};
-use hyper_util::{
-    client::legacy::Client,
-    rt::{TokioExecutor, TokioTimer},
-};
+use hyper_util::{client::legacy::Client, rt::TokioTimer};
 use kube::client::ConfigExt;
 use rustls::ClientConfig;
 use tower::{BoxError, ServiceBuilder, service_fn, util::BoxCloneSyncService};
@@ -44,7 +41,7 @@ use self::{
     dial::{Connector, Route},
 };
 pub(super) use self::{credentials::data_or_file, dial::proxy_from_environment, tls::certificates};
-use crate::fence::Fence;
+use crate::{background::Background, fence::Fence};
 
 /// Rises each time a connection is found dead. Every request carries it as an extension, and no
 /// connection of an earlier epoch is used.
@@ -88,6 +85,7 @@ impl<'a> Server<'a> {
             route: Route::new(self.config, fence.unwrap_or_else(Fence::open))?,
             epoch: 0,
             open: None,
+            background: Background::default(),
         }));
         let credentials = self.credentials.clone();
         let send = service_fn(move |request| send(request, credentials.clone(), pool.clone()));
@@ -118,7 +116,12 @@ async fn send(
     if reply.status() == StatusCode::UNAUTHORIZED {
         current.refuse();
     }
-    Ok(reply.map(|body| body.map_err(BoxError::from).boxed_unsync()))
+    let boxed = move |error| {
+        // The pool's connections end with it, so a body keeps it.
+        let _ = &pool;
+        BoxError::from(error)
+    };
+    Ok(reply.map(|body| body.map_err(boxed).boxed_unsync()))
 }
 
 type HttpClient = Client<Connector, Full<Bytes>>;
@@ -128,6 +131,7 @@ struct Pool {
     /// The highest that a request has carried.
     epoch: u64,
     open: Option<(Arc<ClientConfig>, HttpClient)>,
+    background: Background,
 }
 
 impl Pool {
@@ -137,7 +141,7 @@ impl Pool {
             .take_if(|(old, _)| epoch > self.epoch || !Arc::ptr_eq(old, tls));
         self.epoch = self.epoch.max(epoch);
         let (_, client) = self.open.get_or_insert_with(|| {
-            let client = Client::builder(TokioExecutor::new())
+            let client = Client::builder(self.background.spawner())
                 .pool_timer(TokioTimer::new())
                 .pool_idle_timeout(IDLE_TIMEOUT)
                 .http1_max_buf_size(BUFFER_BYTES)

@@ -37,8 +37,7 @@ static PROVIDER: LazyLock<Arc<CryptoProvider>> = LazyLock::new(|| {
         reason = "ring has no post-quantum key exchange, but is far smaller"
     )]
     let ring = crypto::ring::default_provider();
-    // An error means that an embedder has chosen a provider, which is as good.
-    let _ = ring.clone().install_default();
+    // Ours is not installed: the choice for the process is the embedder's.
     CryptoProvider::get_default().map_or(ring.into(), Arc::clone)
 });
 

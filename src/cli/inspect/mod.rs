@@ -12,8 +12,7 @@ mod output;
 mod reader;
 mod status;
 
-use std::ffi::{OsStr, OsString};
-use std::path::Path;
+use std::ffi::OsString;
 use std::process::ExitCode;
 
 use clap::Parser;
@@ -26,7 +25,7 @@ const EXIT_CODES: &str = "Exit codes: 0 all is well, 1 something is stuck or fai
 
 /// Shows why a volume waits, and checks an attacher's set-up
 #[derive(Parser)]
-#[command(name = "csi-attacher", version)]
+#[command(name = "csi-attacher", version = super::VERSION)]
 enum Command {
     /// Show what waits for an attach or a detach, why, and what to do
     #[command(after_help = EXIT_CODES)]
@@ -34,13 +33,6 @@ enum Command {
     /// Check what an attacher needs, and print the fix for each failure
     #[command(after_help = EXIT_CODES)]
     Check(check::Args),
-}
-
-/// Whether the command line is ours. A kubectl plugin never runs as the sidecar.
-pub(crate) fn is_wanted(program: &OsStr, args: &[OsString]) -> bool {
-    let name = Path::new(program).file_name().unwrap_or_default();
-    let is_command = |word: &OsString| word == "status" || word == "check";
-    name.as_encoded_bytes().starts_with(b"kubectl-") || args.first().is_some_and(is_command)
 }
 
 /// `args` follow the program's name.

@@ -31,4 +31,5 @@ mod races;
 mod recovery;
 mod scheduling;
 mod status;
+mod surface;
 mod telemetry;

@@ -1,9 +1,9 @@
 //! The Helm charts, with the real `helm` on the real API server.
 
 mod examples;
-mod helm;
+pub mod helm;
 mod kubelet;
-mod library;
+pub mod library;
 mod monitoring;
 mod release;
 mod values;

@@ -16,6 +16,7 @@ const NEEDS: &[Need] = &[
     ("CSI_SANITY", |_| Ok(is_set("CSI_SANITY"))),
     ("CSI_MOCK_DRIVER", |_| Ok(is_set("CSI_MOCK_DRIVER"))),
     ("CSI_HOSTPATH", |_| Ok(is_set("CSI_HOSTPATH"))),
+    ("history", |_| Ok(workspace().join(".git").exists())),
     ("root", |_| Ok(is_root())),
     ("namespaces", |_| Ok(Sidecar::has_namespaces())),
     ("loop", |_| Ok(File::open("/dev/loop-control").is_ok())),

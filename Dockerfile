@@ -6,6 +6,8 @@ WORKDIR /src
 COPY . .
 
 FROM build AS build-sidecar
+# For --version and csi_attacher_build_info: --build-arg CSI_ATTACHER_COMMIT="$(git rev-parse HEAD)"
+ARG CSI_ATTACHER_COMMIT
 RUN cargo rustc --locked --release --package csi-attacher --bin csi-attacher -- -C target-feature=+crt-static
 
 FROM build AS build-mock-driver

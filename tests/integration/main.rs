@@ -29,6 +29,7 @@ mod policies;
 mod process;
 mod races;
 mod recovery;
+mod release;
 mod scheduling;
 mod status;
 mod surface;

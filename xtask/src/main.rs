@@ -4,6 +4,7 @@ mod bench;
 mod ci;
 mod demo;
 mod image;
+mod release;
 
 use std::process::ExitCode;
 
@@ -18,6 +19,8 @@ enum Task {
     Ci(ci::Args),
     /// Build an image as an OCI archive, without a container engine
     Image(image::Args),
+    /// Build all that a release publishes, for amd64 and arm64, into target/dist
+    Release(release::Args),
     /// Measure speed and cost. With the Go sidecar's path in PEER, compare with it
     Benchmark(bench::Args),
 }
@@ -27,6 +30,7 @@ fn main() -> ExitCode {
         Task::Demo(args) => demo::run(&args),
         Task::Ci(args) => ci::run(&args),
         Task::Image(args) => image::run(&args),
+        Task::Release(args) => release::run(&args),
         Task::Benchmark(args) => bench::run(args),
     };
     match outcome {

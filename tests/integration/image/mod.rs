@@ -11,13 +11,12 @@ use anyhow::{Result, ensure};
 use mock_driver::Driver;
 use rustls::pki_types::{CertificateDer, pem::PemObject};
 use serde_json::{Value, json};
-use testbed::programs::Program;
+use testbed::programs::SKOPEO;
 use testbed::{Scratch, Sidecar, User, build, is_root};
 
 use crate::command::{build_apart, output_of};
 use crate::world::{BINARY, Http, World};
 
-const SKOPEO: Program = Program::new("skopeo", "skopeo");
 const UID: u32 = 65532;
 
 fn image_command(archive: &Path) -> Result<Command> {

@@ -34,10 +34,17 @@ pub const CONTROLLER_MANAGER: Program = Program::new("kube-controller-manager", 
 pub const KUBECTL: Program = Program::new("kubectl", "kubernetes-client=1.34");
 pub const HELM: Program = Program::new("helm", "kubernetes-helm");
 pub const SHELLCHECK: Program = Program::new("shellcheck", "shellcheck");
+pub const SKOPEO: Program = Program::new("skopeo", "skopeo");
+pub const OPENSSL: Program = Program::new("openssl", "openssl");
 /// conda-forge's Prometheus lacks it.
 pub const PROMTOOL: Program = Program {
     name: "promtool",
     source: Source::Debian(&["promtool", "prometheus"]),
+};
+/// A registry for images and charts.
+pub const REGISTRY: Program = Program {
+    name: "docker-registry",
+    source: Source::Debian(&["docker-registry"]),
 };
 /// It plays EC2. Google's client comes with it, for [`compute_discovery`].
 pub const MOTO: Program = Program {

@@ -1,4 +1,4 @@
-//! rustfmt, clippy, shellcheck and cargo-deny.
+//! rustfmt, clippy, shellcheck, actionlint and cargo-deny.
 
 use std::fs::File;
 use std::io::Read;
@@ -9,6 +9,7 @@ use anyhow::{Context, Result, ensure};
 use testbed::build::{cargo, workspace};
 use testbed::programs::{Program, SHELLCHECK};
 
+const ACTIONLINT: Program = Program::new("actionlint", "actionlint");
 const CARGO_DENY: Program = Program::new("cargo-deny", "cargo-deny");
 
 pub fn run() -> Result<()> {
@@ -16,6 +17,13 @@ pub fn run() -> Result<()> {
     check(
         "shellcheck",
         Command::new(SHELLCHECK.find()?).args(scripts()?),
+    )?;
+    check(
+        "actionlint",
+        Command::new(ACTIONLINT.find()?)
+            .arg("-shellcheck")
+            .arg(SHELLCHECK.find()?)
+            .args(super::files::below(&workspace().join(".github/workflows"))?),
     )?;
     // Not the advisories: they need the network, and would fail a commit that changed nothing.
     check(

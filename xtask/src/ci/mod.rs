@@ -6,7 +6,7 @@
 //!
 //! Whether the tests passed is cargo's exit code. What they print is never read.
 
-mod files;
+pub mod files;
 mod lint;
 mod needs;
 

@@ -16,6 +16,8 @@ const NEEDS: &[Need] = &[
     ("CSI_SANITY", |_| Ok(is_set("CSI_SANITY"))),
     ("CSI_MOCK_DRIVER", |_| Ok(is_set("CSI_MOCK_DRIVER"))),
     ("CSI_HOSTPATH", |_| Ok(is_set("CSI_HOSTPATH"))),
+    // The folder that `cargo xtask release` wrote.
+    ("RELEASE_DIR", |_| Ok(is_set("RELEASE_DIR"))),
     ("history", |_| Ok(workspace().join(".git").exists())),
     ("root", |_| Ok(is_root())),
     ("namespaces", |_| Ok(Sidecar::has_namespaces())),

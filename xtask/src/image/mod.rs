@@ -4,8 +4,8 @@
 //! binary: a static build ─▶ archive: its layer, config and manifest in an OCI tar file
 //! ```
 
-mod archive;
-mod binary;
+pub mod archive;
+pub mod binary;
 
 use std::fs;
 use std::path::PathBuf;

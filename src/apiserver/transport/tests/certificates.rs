@@ -4,12 +4,10 @@ use std::process::Command;
 
 use base64::{Engine, prelude::BASE64_STANDARD};
 use serde_json::{Value, json};
-use testbed::{Process, Scratch, free_port, programs::Program, until};
+use testbed::{Process, Scratch, free_port, programs::OPENSSL, until};
 
 use super::*;
 use crate::apiserver::kubeconfig;
-
-const OPENSSL: Program = Program::new("openssl", "openssl");
 
 /// `ec NAME CURVE` makes a key. `ca NAME ...` signs it by itself, and `sign NAME CA ...` by a CA.
 const PRELUDE: &str = r#"

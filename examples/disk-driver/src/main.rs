@@ -15,6 +15,7 @@ mod error;
 mod host;
 mod locks;
 mod options;
+mod registration;
 mod service;
 
 use anyhow::Result;

@@ -26,7 +26,17 @@ pub struct Options {
     /// This machine's Kubernetes Node. On a cloud, the ID is read from its spec.providerID
     #[arg(long)]
     pub node_name: Option<String>,
-    /// How many volumes a node can hold [default: loop 64, ebs 25, gce 15]
+    /// Register with the kubelet, in place of node-driver-registrar. The path of --endpoint on the host
+    #[arg(long, value_name = "PATH")]
+    pub kubelet_registration_path: Option<String>,
+    /// Where the kubelet's plugins_registry folder is mounted
+    #[arg(
+        long,
+        default_value = "/registration",
+        requires = "kubelet_registration_path"
+    )]
+    pub registration_dir: PathBuf,
+    /// How many volumes a node can hold [default: loop 64, ebs up to 25, gce 15]
     #[arg(long, value_parser = clap::value_parser!(u16).range(1..))]
     max_volumes_per_node: Option<u16>,
     /// How long Stage waits for the device
@@ -51,13 +61,13 @@ pub struct CloudOptions {
     /// The URL of the cloud's API, in place of the usual one
     #[arg(long)]
     pub cloud_endpoint: Option<reqwest::Url>,
-    /// For --node-name and the taint [default: the pod's account]
+    /// For reading and tainting Nodes [default: the pod's account]
     #[arg(long)]
     pub kubeconfig: Option<PathBuf>,
     /// The folder that holds the machine's dev and sys
     #[arg(long, default_value = "/")]
     pub host_root: PathBuf,
-    /// ebs: how long a volume may stay "attaching" before its node is tainted
+    /// ebs: how long a volume may stay "attaching" before its node is tainted and the attach called off
     #[cfg(feature = "ebs")]
     #[arg(long, default_value = "10m", value_parser = duration)]
     pub stuck_after: Duration,
@@ -87,12 +97,19 @@ pub enum Mode {
 
 impl Options {
     pub fn max_volumes_per_node(&self) -> u16 {
-        // The clouds' defaults suit their smallest machines, less the boot disk and network cards.
-        self.max_volumes_per_node.unwrap_or(match self.backend {
+        self.max_volumes_less(0)
+    }
+
+    /// The flag, or else the default less the slots that are `taken`. CSI reads 0 as no limit.
+    pub fn max_volumes_less(&self, taken: u16) -> u16 {
+        let default: u16 = match self.backend {
             BackendName::Loop => 64,
-            BackendName::Ebs => 25,
-            BackendName::Gce => 15,
-        })
+            // Most Nitro instances have 28 slots. These go to the root volume and two network interfaces.
+            BackendName::Ebs => 28 - 3,
+            // A shared-core machine takes 16 disks, and boots from one.
+            BackendName::Gce => 16 - 1,
+        };
+        (self.max_volumes_per_node).unwrap_or(default.saturating_sub(taken).max(1))
     }
 }
 

@@ -3,6 +3,8 @@
 //! Each call starts from what the back end shows, so it finishes whatever an earlier call, or an
 //! earlier process, left under way. The caller holds the volume's lock.
 
+mod guest;
+mod marks;
 mod recent;
 #[cfg(test)]
 mod tests;
@@ -11,18 +13,20 @@ mod view;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
+pub use self::guest::Guest;
+use self::marks::{Mark, Marks, Pair};
 use self::recent::{Effect, Recent, Request};
 use self::view::{State, View};
-use crate::backend::{Backend, Detach, Device, Direction, Host, Step, Wanted};
+use crate::backend::{Backend, Detach, Device, Direction, Step, Wanted};
 use crate::deadline::{Check, Deadline};
-use crate::error::{Kind, Result};
-use crate::host;
+use crate::error::{Error, Kind, Result};
 
 pub struct Attacher<B> {
     backend: Arc<B>,
     /// This machine, if the process also runs the node service.
-    host: Option<Arc<dyn Host>>,
+    guest: Option<Guest>,
     recent: Recent,
+    marks: Marks,
 }
 
 /// The subject of one call.
@@ -33,6 +37,18 @@ pub struct Job<'a, B: Backend> {
 }
 
 impl<B: Backend> Job<'_, B> {
+    fn pair(&self) -> Pair {
+        (self.volume.to_string(), self.node.to_string())
+    }
+
+    fn wanted(&self, device_path: Option<String>) -> Wanted {
+        Wanted {
+            volume_id: self.volume.to_string(),
+            device_path,
+            partition: None,
+        }
+    }
+
     fn request(&self, direction: Direction) -> Request {
         Request {
             volume: self.volume.to_string(),
@@ -51,28 +67,23 @@ pub enum Access {
 }
 
 impl<B: Backend> Attacher<B> {
-    pub fn new(backend: Arc<B>, host: Option<Arc<dyn Host>>) -> Self {
+    pub fn new(backend: Arc<B>, guest: Option<Guest>) -> Self {
         Self {
             backend,
-            host,
+            guest,
             recent: Recent::new(B::FEATURES.stale_for),
+            marks: Marks::default(),
         }
     }
 
     pub async fn publish(&self, job: &Job<'_, B>, access: Access) -> Result<Device> {
-        self.await_hidden(job, Direction::Detach).await?;
-        let found = match self.ask(job).await {
-            Some(view) => self.await_rest(job, access, &view).await?,
-            None => None,
-        };
-        let device = match found {
-            Some(device) => device,
-            None => {
-                let path = self.request_attach(job, access).await?;
-                self.await_attached(job, access, path.as_deref()).await?
-            }
-        };
-        self.observe(job, Step::Attached).await?;
+        let mut device = self.attach(job, access).await?;
+        while !self.await_device(job, &device).await? {
+            tracing::warn!(volume = %job.volume, "no device has appeared; detaching and attaching again");
+            self.unpublish(job).await?;
+            device = self.attach(job, access).await?;
+        }
+        self.marks.clear(&job.pair());
         if device.read_only != (access != Access::ReadWrite) {
             let mode = if device.read_only {
                 "read-only"
@@ -91,16 +102,23 @@ impl<B: Backend> Attacher<B> {
         let first = self.ask(job).await.map(|view| view.state(job.node));
         let seems_detached = first == Some(State::Detached);
         // The read may be from before another replica's attach. One of our own is waited for below.
-        let accepted = match seems_detached && self.recent.has(&job.request(Direction::Attach)) {
-            true => false,
+        let answer = match seems_detached && self.recent.has(&job.request(Direction::Attach)) {
+            true => Detach::NotAttached,
             false => match self.request_detach(job).await {
                 // A policy that goes by tags allows nothing on what no longer exists.
-                Err(error) if error.kind == Kind::Denied && seems_detached => false,
-                answer => answer? == Detach::Accepted,
+                Err(error) if error.kind == Kind::Denied && seems_detached => Detach::NotAttached,
+                answer => answer?,
             },
         };
-        self.await_detached(job, accepted).await?;
-        self.await_paths_gone(job, first).await?;
+        self.await_detached(job, answer).await?;
+        if let Some(guest) = self.guest_of(job) {
+            let device_path = match first {
+                Some(State::Attached(device)) => Some(device.path),
+                _ => None,
+            };
+            (guest.await_no_device(&job.wanted(device_path), job.deadline)).await?;
+        }
+        self.marks.clear(&job.pair());
         self.observe(job, Step::Detached).await
     }
 
@@ -124,6 +142,66 @@ impl<B: Backend> Attacher<B> {
             .await?;
         }
         Ok(())
+    }
+
+    /// Ends when both of the back end's accounts show the disk on the node.
+    async fn attach(&self, job: &Job<'_, B>, access: Access) -> Result<Device> {
+        self.await_hidden(job, Direction::Detach).await?;
+        let found = match self.ask(job).await {
+            Some(view) => self.await_rest(job, access, &view).await?,
+            None => None,
+        };
+        let device = match found {
+            Some(device) if B::FEATURES.stale_for.is_zero() => device,
+            // The read may be from before another replica's detach, but a refusal cannot be.
+            found => {
+                let path = match self.request_attach(job, access).await {
+                    Err(error) if found.is_some() && fits_an_attached_disk(&error) => None,
+                    path => path?,
+                };
+                self.await_attached(job, access, path.as_deref()).await?
+            }
+        };
+        self.observe(job, Step::Attached).await?;
+        Ok(device)
+    }
+
+    /// False if the disk should be detached and attached again, which is safe only while no
+    /// caller has been told that it may use the disk.
+    async fn await_device(&self, job: &Job<'_, B>, device: &Device) -> Result<bool> {
+        let Some(guest) = self.guest_of(job).filter(|_| B::FEATURES.may_lack_device) else {
+            return Ok(true);
+        };
+        let gives_up = || {
+            self.marks.has(job.pair(), Mark::Unconfirmed)
+                && self.marks.set(job.pair(), Mark::LacksDevice) >= guest.patience
+        };
+        let wanted = job.wanted(Some(device.path.clone()));
+        guest.await_device(&wanted, job.deadline, gives_up).await
+    }
+
+    fn guest_of(&self, job: &Job<'_, B>) -> Option<&Guest> {
+        let is_the_node = |guest: &&Guest| guest.host.node_id() == job.node.to_string();
+        self.guest.as_ref().filter(is_the_node)
+    }
+
+    /// Whether reads have shown this for so long that they cannot all be stale.
+    fn has_lasted(&self, job: &Job<'_, B>, mark: Mark) -> bool {
+        self.marks.set(job.pair(), mark) >= B::FEATURES.stale_for
+    }
+
+    /// Detaches a disk that is stuck attaching, so that the next Publish can start afresh.
+    async fn call_off(&self, job: &Job<'_, B>) -> Error {
+        let report = self.backend.report_stuck(job.volume, job.node).await;
+        let outcome = match self.request_detach(job).await {
+            Ok(Detach::Accepted) => "the attach is called off".into(),
+            Ok(_) => "the cloud does not call the attach off".into(),
+            Err(error) => format!("the attach cannot be called off: {error}"),
+        };
+        Kind::TimedOut.error(format!(
+            "volume {} is stuck attaching to {}; {report}; {outcome}",
+            job.volume, job.node
+        ))
     }
 
     async fn look(&self, job: &Job<'_, B>) -> Result<View<B::Node>> {
@@ -157,10 +235,13 @@ impl<B: Backend> Attacher<B> {
 
     /// The state in `view`, or an error if Publish can only fail.
     async fn judge(&self, job: &Job<'_, B>, access: Access, view: &View<B::Node>) -> Result<State> {
-        view.check_publishable(job.volume, job.node, access == Access::Shared)?;
+        view.check_publishable(job.volume, job.node, access == Access::Shared, &B::FEATURES)?;
         let state = view.state(job.node);
-        if let State::Changing(step) = state {
-            self.observe(job, step).await?;
+        if let State::Changing(Step::Attaching { since: Some(since) }) = state
+            && self.backend.is_stuck(since)
+            && self.has_lasted(job, Mark::SeemsStuck)
+        {
+            return Err(self.call_off(job).await);
         }
         Ok(match state {
             State::Attached(_) if self.recent.has(&job.request(Direction::Detach)) => {
@@ -205,6 +286,10 @@ impl<B: Backend> Attacher<B> {
                 }
                 Err(_) => Effect::None,
             });
+            if result.is_ok() {
+                self.marks.clear(&job.pair());
+                self.marks.set(job.pair(), Mark::Unconfirmed);
+            }
             result
         };
         match job.deadline.retry(attach).await {
@@ -250,19 +335,27 @@ impl<B: Backend> Attacher<B> {
                 Err(error) if error.kind.leaves_doubt() => Effect::Unknown,
                 _ => Effect::None,
             });
+            if result == Ok(Detach::Accepted) {
+                self.marks.clear(&job.pair());
+            }
             result
         };
         job.deadline.retry(detach).await
     }
 
-    /// Until a detach is `accepted`, one is requested whenever the disk turns up.
-    async fn await_detached(&self, job: &Job<'_, B>, accepted: bool) -> Result<()> {
-        let accepted = AtomicBool::new(accepted);
+    /// Until a detach is accepted, one is requested whenever the disk turns up.
+    async fn await_detached(&self, job: &Job<'_, B>, answer: Detach) -> Result<()> {
+        let accepted = AtomicBool::new(answer == Detach::Accepted);
+        let is_ours = self.recent.has(&job.request(Direction::Detach));
         let check = || async {
             let in_doubt = self.recent.has(&job.request(Direction::Attach));
+            let is_unproven = answer == Detach::NotListed
+                && !is_ours
+                && !accepted.load(Ordering::Relaxed)
+                && !self.has_lasted(job, Mark::SeemsDetached);
             Ok(match self.look(job).await?.state(job.node) {
-                State::Detached if in_doubt => {
-                    Check::Pending("a recent attach does not show yet".into())
+                State::Detached if in_doubt || is_unproven => {
+                    Check::Pending("a recent attach may not show yet".into())
                 }
                 State::Detached => Check::Done(()),
                 state => {
@@ -277,32 +370,10 @@ impl<B: Backend> Attacher<B> {
         };
         job.deadline.poll(check).await
     }
+}
 
-    /// A cloud may say "detached" before the guest has let go. Only that guest can see it.
-    async fn await_paths_gone(&self, job: &Job<'_, B>, before: Option<State>) -> Result<()> {
-        let Some(host) = self
-            .host
-            .as_ref()
-            .filter(|host| host.node_id() == job.node.to_string())
-        else {
-            return Ok(());
-        };
-        let device_path = match before {
-            Some(State::Attached(device)) => Some(device.path),
-            _ => None,
-        };
-        let wanted = Wanted {
-            volume_id: job.volume.to_string(),
-            device_path,
-            partition: None,
-        };
-        let check = || async {
-            match host::find(host, &wanted).await {
-                Ok(Some(path)) => Ok(Check::Pending(format!("{} still exists", path.display()))),
-                Err(error) if error.kind != Kind::NotFound => Err(error),
-                _ => Ok(Check::Done(())),
-            }
-        };
-        job.deadline.poll(check).await
-    }
+/// A cloud has many ways to refuse a disk to the machine that has it: the name is taken, say.
+fn fits_an_attached_disk(error: &Error) -> bool {
+    use Kind::*;
+    matches!(error.kind, InUse | Refused | Invalid | Clash | Full)
 }

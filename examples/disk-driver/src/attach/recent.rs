@@ -2,6 +2,7 @@
 //!
 //! Just after a detach, a stale read still says "attached". A Publish that believed it would
 //! succeed with no disk on the node. The mirror image would report a wrong "detached".
+//! Another replica's requests are not known here, so no call rests on one read alone.
 
 use std::collections::HashMap;
 use std::sync::Mutex;

@@ -7,8 +7,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use super::*;
-use crate::backend::{Attachment, Disk, Features, NewDisk, Slot};
-use crate::error::Error;
+use crate::backend::{Attachment, Disk, Features, Host, NewDisk, Slot};
 
 #[derive(Clone, Debug, PartialEq)]
 struct Name(String);
@@ -33,6 +32,7 @@ enum Read {
     Fails,
     Detached,
     Attaching,
+    Stuck,
     Detaching,
     At(&'static str),
     DiskOnly,
@@ -66,7 +66,13 @@ impl Backend for Scripted {
         read_only: true,
         many_readers: false,
         stale_for: Duration::from_secs(30),
+        may_lack_device: true,
+        unknown_node: "does not exist",
     };
+
+    fn is_stuck(&self, _: jiff::Timestamp) -> bool {
+        true
+    }
 
     async fn disk(&self, _: &Name) -> Result<Option<Disk<Name>>> {
         let attached = |node: &str, step| {
@@ -79,6 +85,12 @@ impl Backend for Scripted {
         let attachments = match self.reads.lock().unwrap()[0] {
             Fails | Detached | MachineOnly => Vec::new(),
             Attaching => attached("here", Step::Attaching { since: None }),
+            Stuck => attached(
+                "here",
+                Step::Attaching {
+                    since: Some(jiff::Timestamp::UNIX_EPOCH),
+                },
+            ),
             Detaching => attached("here", Step::Detaching),
             At(_) | DiskOnly => attached("here", Step::Attached),
             Elsewhere => attached("there", Step::Attached),
@@ -185,16 +197,14 @@ impl Rig {
 
 #[tokio::test(start_paused = true)]
 async fn publish_succeeds_only_when_both_accounts_show_the_device() {
-    let cases: [(&[Read], _, _); 11] = [
+    let cases: [(&[Read], _, _); 9] = [
         (&[MachineOnly, NEW], Ok("/dev/new"), "attach"),
-        (&[At("/dev/old")], Ok("/dev/old"), ""),
         (
             &[Detached, Detached, Attaching, DiskOnly, NEW],
             Ok("/dev/new"),
             "attach",
         ),
         (&[Fails, NEW], Ok("/dev/new"), "attach"),
-        (&[Attaching, Attaching, At("/dev/old")], Ok("/dev/old"), ""),
         (&[Detaching, Detached, NEW], Ok("/dev/new"), "attach"),
         (&[Elsewhere], Err(Kind::InUse), ""),
         (&[Fails], Err(Kind::Denied), "attach"),
@@ -287,6 +297,70 @@ async fn a_standby_detaches_a_disk_that_seems_detached_anyway() {
 }
 
 #[tokio::test(start_paused = true)]
+async fn a_standby_believes_attached_only_once_the_cloud_has_refused_the_attach() {
+    const OLD: Read = At("/dev/old");
+    let cases: [(&[Read], _, _); 7] = [
+        (&[OLD], Some(Kind::InUse), Ok("/dev/old")),
+        (&[OLD], Some(Kind::Full), Ok("/dev/old")),
+        (
+            &[Attaching, Attaching, OLD],
+            Some(Kind::InUse),
+            Ok("/dev/old"),
+        ),
+        (&[OLD, OLD, OLD, Detached, NEW], None, Ok("/dev/new")),
+        (&[OLD], None, Err(Kind::TimedOut)),
+        (&[OLD], Some(Kind::Internal), Err(Kind::Internal)),
+        (&[OLD, OLD, Elsewhere], Some(Kind::InUse), Err(Kind::InUse)),
+    ];
+    for (case, (reads, refusal, expected)) in cases.into_iter().enumerate() {
+        let rig = Rig::new();
+        tokio::time::sleep(10 * Scripted::FEATURES.stale_for).await;
+        *rig.0.backend.attach_fails.lock().unwrap() = refusal;
+        assert_eq!(
+            rig.publish(reads).await,
+            expected.map(String::from),
+            "case {case}"
+        );
+        assert_eq!(rig.requests(), "attach", "case {case}");
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn where_no_detach_can_be_sent_a_standby_outwaits_a_stale_read() {
+    let rig = Rig::new();
+    let not_listed = |times| {
+        *rig.0.backend.detach_answers.lock().unwrap() = vec![Ok(Detach::NotListed); times].into();
+    };
+    not_listed(3);
+    for expected in [Err(Kind::TimedOut), Err(Kind::TimedOut), Ok(())] {
+        assert_eq!(rig.unpublish(&[Detached]).await, expected);
+    }
+    rig.requests();
+    not_listed(1);
+    let reads = [Detached, Detached, Detached, NEW, Detached];
+    assert_eq!(rig.unpublish(&reads).await, Ok(()));
+    assert_eq!(rig.requests(), "detach detach");
+    not_listed(1);
+    assert_eq!(
+        rig.unpublish(&[Detached]).await,
+        Ok(()),
+        "our own detach is proof"
+    );
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_stuck_attach_is_called_off_but_not_for_a_read_that_may_be_stale() {
+    let rig = Rig::new();
+    for requests in ["", "", "detach"] {
+        assert_eq!(rig.publish(&[Stuck]).await, Err(Kind::TimedOut));
+        assert_eq!(rig.requests(), requests);
+    }
+    let reads = [Stuck, Stuck, Detaching, Detached, Stuck, NEW];
+    assert_eq!(rig.publish(&reads).await.unwrap(), "/dev/new");
+    assert_eq!(rig.requests(), "attach");
+}
+
+#[tokio::test(start_paused = true)]
 async fn a_detach_from_before_our_attach_does_not_pass_for_this_one() {
     let rig = Rig::new();
     rig.publish(&[Detached, NEW]).await.unwrap();
@@ -300,7 +374,7 @@ async fn a_detach_from_before_our_attach_does_not_pass_for_this_one() {
 async fn a_detach_is_requested_until_one_is_accepted() {
     let rig = Rig::new();
     rig.publish(&[Detached, NEW]).await.unwrap();
-    *rig.0.backend.detach_answers.lock().unwrap() = vec![Ok(Detach::NothingToDetach); 2].into();
+    *rig.0.backend.detach_answers.lock().unwrap() = vec![Ok(Detach::NotAttached); 2].into();
     let reads = [Attaching, Attaching, Detached, NEW, NEW, Detached];
     rig.unpublish(&reads).await.unwrap();
     assert_eq!(rig.requests(), "attach detach detach detach");
@@ -314,11 +388,8 @@ async fn a_refusal_of_the_second_try_leaves_the_first_in_doubt() {
     assert_eq!(rig.unpublish(&[Detached]).await, Err(Kind::TimedOut));
 
     let rig = Rig::new();
-    *rig.0.backend.detach_answers.lock().unwrap() = [
-        Err(Kind::Transient.error("lost")),
-        Ok(Detach::NothingToDetach),
-    ]
-    .into();
+    *rig.0.backend.detach_answers.lock().unwrap() =
+        [Err(Kind::Transient.error("lost")), Ok(Detach::NotAttached)].into();
     rig.unpublish(&[NEW, Detached]).await.unwrap();
     assert_eq!(rig.publish(&[NEW]).await, Err(Kind::TimedOut));
 }
@@ -345,11 +416,11 @@ async fn every_node_includes_one_that_the_disk_does_not_list_yet() {
     assert_eq!(rig.requests(), "attach detach");
 }
 
-struct Guest {
+struct Machine {
     has_device: AtomicBool,
 }
 
-impl Host for Guest {
+impl Host for Machine {
     fn node_id(&self) -> String {
         "here".into()
     }
@@ -362,13 +433,41 @@ impl Host for Guest {
     }
 }
 
+fn on_a_machine(has_device: bool) -> (Rig, Arc<Machine>) {
+    let (mut rig, has_device) = (Rig::new(), has_device.into());
+    let host = Arc::new(Machine { has_device });
+    let patience = Duration::from_secs(20);
+    rig.0.guest = Some(Guest {
+        host: host.clone(),
+        patience,
+    });
+    (rig, host)
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_disk_with_no_device_is_attached_anew_only_until_publish_has_returned_ok() {
+    let (rig, guest) = on_a_machine(false);
+    assert_eq!(rig.publish(&[Detached, NEW]).await, Err(Kind::TimedOut));
+    assert_eq!(rig.requests(), "attach");
+    tokio::time::sleep(Duration::from_secs(10)).await;
+    *rig.0.backend.attach_errors.lock().unwrap() = [Kind::InUse].into();
+    let reads = [NEW, NEW, NEW, NEW, Detached, Detached, NEW];
+    assert_eq!(rig.publish(&reads).await, Err(Kind::TimedOut));
+    assert_eq!(rig.requests(), "attach detach attach");
+
+    *rig.0.backend.attach_fails.lock().unwrap() = Some(Kind::InUse);
+    guest.has_device.store(true, Ordering::SeqCst);
+    rig.publish(&[NEW]).await.unwrap();
+    guest.has_device.store(false, Ordering::SeqCst);
+    for _ in 0..4 {
+        assert_eq!(rig.publish(&[NEW]).await, Err(Kind::TimedOut));
+    }
+    assert!(!rig.requests().contains("detach"));
+}
+
 #[tokio::test(start_paused = true)]
 async fn a_detach_is_finished_only_when_the_devices_path_is_gone() {
-    let guest = Arc::new(Guest {
-        has_device: true.into(),
-    });
-    let mut rig = Rig::new();
-    rig.0.host = Some(guest.clone());
+    let (rig, guest) = on_a_machine(true);
     assert_eq!(rig.unpublish(&[NEW, Detached]).await, Err(Kind::TimedOut));
     assert_eq!(rig.unpublish(&[Detached]).await, Err(Kind::TimedOut));
     guest.has_device.store(false, Ordering::SeqCst);

@@ -2,7 +2,7 @@
 
 use std::fmt::Display;
 
-use crate::backend::{Device, Disk, Slot, Step};
+use crate::backend::{Device, Disk, Features, Slot, Step};
 use crate::error::{Kind, Result};
 
 pub struct View<Node> {
@@ -47,12 +47,18 @@ impl<Node: Display + PartialEq> View<Node> {
     }
 
     /// Fails if the disk cannot be published to `node`, alone unless `shared`.
-    pub fn check_publishable(&self, volume: impl Display, node: &Node, shared: bool) -> Result<()> {
+    pub fn check_publishable(
+        &self,
+        volume: impl Display,
+        node: &Node,
+        shared: bool,
+        features: &Features,
+    ) -> Result<()> {
         let Some(disk) = &self.disk else {
             return Err(Kind::NotFound.error(format!("volume {volume} does not exist")));
         };
         if self.slot == Slot::NoSuchNode {
-            return Err(Kind::NotFound.error(format!("node {node} does not exist")));
+            return Err(Kind::NotFound.error(format!("node {node} {}", features.unknown_node)));
         }
         if !shared && let Some(other) = disk.attachments.iter().find(|each| each.node != *node) {
             return Err(Kind::InUse.error(format!(

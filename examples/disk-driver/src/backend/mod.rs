@@ -11,7 +11,7 @@ pub mod loopback;
 use std::collections::BTreeMap;
 use std::fmt::Display;
 use std::num::NonZeroU32;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::str::FromStr;
 use std::sync::Arc;
 use std::time::Duration;
@@ -42,6 +42,11 @@ pub trait Backend: Send + Sync + 'static {
     /// Reads a volume ID in any spelling. Text that is no ID of this back end is `NotFound`.
     /// `node` is the one in the same request, which may supply what a partial ID lacks.
     async fn resolve(&self, id: &str, node: Option<&Self::Node>) -> Result<Self::Volume>;
+
+    /// Fails if this ID of a volume or a node shows that it lies beyond what the client can see.
+    async fn check_in_reach(&self, _id: &str) -> Result<()> {
+        Ok(())
+    }
 
     /// Makes the client, if an earlier try failed.
     async fn connect(&self) -> Result<()>;
@@ -76,7 +81,17 @@ pub trait Backend: Send + Sync + 'static {
         Ok(())
     }
 
-    /// Hears each step that Publish or Unpublish sees. An error ends the call.
+    /// Whether an attach that began then has taken too long.
+    fn is_stuck(&self, _since: Timestamp) -> bool {
+        false
+    }
+
+    /// Tells whoever must know of a stuck attach, and returns words on what was done.
+    async fn report_stuck(&self, _volume: &Self::Volume, _node: &Self::Node) -> String {
+        "nobody was told".into()
+    }
+
+    /// Hears that the disk is attached, or detached.
     async fn observe(&self, _volume: &Self::Volume, _node: &Self::Node, _step: Step) -> Result<()> {
         Ok(())
     }
@@ -89,7 +104,8 @@ pub trait Configure: Backend + Sized {
     async fn host(options: &Options) -> Result<Arc<dyn Host>>;
 }
 
-/// The node's half. It needs no cloud credentials.
+/// The node's half.
+#[async_trait]
 pub trait Host: Send + Sync {
     fn node_id(&self) -> String;
 
@@ -100,6 +116,21 @@ pub trait Host: Send + Sync {
     /// The path of the volume's device on this machine, if it is there now. May block.
     /// `NotFound` is for a volume that surely does not exist.
     fn find(&self, wanted: &Wanted) -> Result<Option<PathBuf>>;
+
+    /// Fails unless this device, which was found and is now held open, is surely the volume's.
+    async fn confirm(&self, _wanted: &Wanted, _device: &Path) -> Result<()> {
+        Ok(())
+    }
+
+    /// What an operator should do about a device that does not appear.
+    fn advice(&self) -> &'static str {
+        "if the cloud shows it attached to this machine, detach it there, and the sidecar attaches it again"
+    }
+
+    /// The slots for volumes that other devices take, beyond what the default limit allows for.
+    fn slots_taken(&self) -> u16 {
+        0
+    }
 
     /// False once the disk with this device number has been pulled. A loop device cannot be.
     fn has_device(&self, _number: u64) -> bool {
@@ -130,6 +161,10 @@ pub struct Features {
     pub many_readers: bool,
     /// For how long after a request a read may still show the state before it.
     pub stale_for: Duration,
+    /// A disk may count as attached and never get a device, until it is attached anew.
+    pub may_lack_device: bool,
+    /// What to say after the name of a node that the back end does not know.
+    pub unknown_node: &'static str,
 }
 
 #[cfg_attr(not(feature = "cloud"), expect(dead_code))]
@@ -188,7 +223,10 @@ pub struct Device {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Detach {
     Accepted,
-    NothingToDetach,
+    NotAttached,
+    /// No request could be made, as a read shows no such attachment. That read may be stale.
+    #[cfg_attr(not(any(feature = "gce", test)), expect(dead_code))]
+    NotListed,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]

@@ -25,6 +25,16 @@ pub async fn find(host: &Arc<dyn Host>, wanted: &Wanted) -> Result<Option<PathBu
     blocking(move || host.find(&wanted)).await
 }
 
+/// Says that the device is not there, and what to do about it.
+pub fn absence(host: &dyn Host, wanted: &Wanted) -> String {
+    let partition = (wanted.partition).map(|number| format!("partition {number} of "));
+    let (partition, volume) = (partition.unwrap_or_default(), &wanted.volume_id);
+    format!(
+        "{partition}volume {volume} has no device here; {}",
+        host.advice()
+    )
+}
+
 /// A volume's device, held open. The kernel gives the name of an open device to no other disk, so
 /// a detach between the probe and `mkfs` cannot put another volume under it.
 pub struct Pinned {
@@ -39,6 +49,14 @@ impl Pinned {
 }
 
 pub async fn pin(host: &Arc<dyn Host>, wanted: &Wanted) -> Result<Option<Pinned>> {
+    let pinned = open(host, wanted).await?;
+    if let Some(Pinned { path, .. }) = &pinned {
+        host.confirm(wanted, path).await?;
+    }
+    Ok(pinned)
+}
+
+async fn open(host: &Arc<dyn Host>, wanted: &Wanted) -> Result<Option<Pinned>> {
     let (host, wanted) = (host.clone(), wanted.clone());
     blocking(move || {
         let Some(path) = host.find(&wanted)? else {

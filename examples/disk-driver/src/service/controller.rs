@@ -11,8 +11,8 @@ use super::capability::{Capability, as_invalid};
 use super::listing::{self, Listing};
 use super::provision::{self, Order};
 use super::{DEVICE_PATH, READ_ONLY, Reply, required};
-use crate::attach::{Access, Attacher, Job};
-use crate::backend::{Backend, Host};
+use crate::attach::{Access, Attacher, Guest, Job};
+use crate::backend::Backend;
 use crate::deadline::Deadline;
 use crate::error::{Kind, Result};
 use crate::locks::VolumeLocks;
@@ -25,9 +25,9 @@ pub struct Controller<B: Backend> {
 }
 
 impl<B: Backend> Controller<B> {
-    pub fn new(backend: Arc<B>, host: Option<Arc<dyn Host>>) -> Self {
+    pub fn new(backend: Arc<B>, guest: Option<Guest>) -> Self {
         Self {
-            attacher: Arc::new(Attacher::new(backend.clone(), host)),
+            attacher: Arc::new(Attacher::new(backend.clone(), guest)),
             backend,
             listing: Listing::new(),
             locks: VolumeLocks::default(),
@@ -40,7 +40,13 @@ impl<B: Backend> Controller<B> {
         node: Option<&B::Node>,
         deadline: Deadline,
     ) -> Result<B::Volume> {
+        deadline.retry(|| self.backend.check_in_reach(id)).await?;
         deadline.retry(|| self.backend.resolve(id, node)).await
+    }
+
+    async fn node(&self, id: &str, deadline: Deadline) -> Result<B::Node> {
+        deadline.retry(|| self.backend.check_in_reach(id)).await?;
+        id.parse()
     }
 }
 
@@ -63,7 +69,7 @@ impl<B: Backend> controller_server::Controller for Controller<B> {
         } else {
             Access::ReadWrite
         };
-        let node: B::Node = request.node_id.parse()?;
+        let node = self.node(&request.node_id, deadline).await?;
         let volume = self
             .resolve(&request.volume_id, Some(&node), deadline)
             .await?;
@@ -98,9 +104,10 @@ impl<B: Backend> controller_server::Controller for Controller<B> {
         let (deadline, request) = (Deadline::of(&request), request.into_inner());
         required("volume_id", &request.volume_id)?;
         // No node means every node.
-        let node = (!request.node_id.is_empty())
-            .then(|| request.node_id.parse())
-            .transpose()?;
+        let node = match &*request.node_id {
+            "" => None,
+            id => Some(self.node(id, deadline).await?),
+        };
         let volume = self
             .resolve(&request.volume_id, node.as_ref(), deadline)
             .await?;

@@ -19,9 +19,11 @@ use tokio::signal::unix::{SignalKind, signal};
 use self::controller::Controller;
 use self::identity::Identity;
 use self::node::Node;
+use crate::attach::Guest;
 use crate::backend::{Configure, ZONE};
 use crate::error::{Kind, Result};
 use crate::options::{Mode, Options};
+use crate::registration;
 
 type Reply<T> = Result<tonic::Response<T>, tonic::Status>;
 
@@ -33,6 +35,10 @@ const MAX_FIELD_BYTES: usize = 4096;
 
 /// Serves until SIGTERM or SIGINT.
 pub async fn serve<B: Configure>(options: Options) -> anyhow::Result<()> {
+    anyhow::ensure!(
+        options.mode != Mode::Controller || options.kubelet_registration_path.is_none(),
+        "--kubelet-registration-path needs the node service, which --mode=controller lacks"
+    );
     let host = match options.mode {
         Mode::Controller => None,
         Mode::Node | Mode::All => Some(B::host(&options).await?),
@@ -45,7 +51,9 @@ pub async fn serve<B: Configure>(options: Options) -> anyhow::Result<()> {
         name: options.name.clone(),
         backend: backend.clone(),
     };
-    let controller = backend.map(|backend| Controller::new(backend, host.clone()));
+    let patience = options.device_timeout;
+    let guest = host.clone().map(|host| Guest { host, patience });
+    let controller = backend.map(|backend| Controller::new(backend, guest));
     let node = host.map(|host| Node::new(host, &options));
 
     let (mut terminate, mut interrupt) = (
@@ -61,6 +69,7 @@ pub async fn serve<B: Configure>(options: Options) -> anyhow::Result<()> {
     // Any call may be cut off, as the next one finishes it. The runtime lets a running mkfs end.
     tokio::select! {
         result = server => result?,
+        result = registration::serve(&options) => result?,
         _ = terminate.recv() => {}
         _ = interrupt.recv() => {}
     }

@@ -31,9 +31,9 @@ pub struct Node {
 impl Node {
     pub fn new(host: Arc<dyn Host>, options: &Options) -> Self {
         Self {
-            host,
             device_timeout: options.device_timeout,
-            max_volumes: options.max_volumes_per_node(),
+            max_volumes: options.max_volumes_less(host.slots_taken()),
+            host,
             locks: VolumeLocks::default(),
         }
     }
@@ -50,16 +50,7 @@ impl Node {
         let deadline = deadline.at_most(self.device_timeout);
         let work = async move {
             let check = || async {
-                let partition = wanted
-                    .partition
-                    .map(|number| format!("partition {number} of "))
-                    .unwrap_or_default();
-                let absent = || {
-                    Check::Pending(format!(
-                        "{partition}volume {} has no device here",
-                        wanted.volume_id
-                    ))
-                };
+                let absent = || Check::Pending(host::absence(&*host, &wanted));
                 Ok(host::pin(&host, &wanted)
                     .await?
                     .map_or_else(absent, Check::Done))

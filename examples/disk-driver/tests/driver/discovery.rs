@@ -5,9 +5,10 @@
 use std::collections::BTreeSet;
 
 use anyhow::{Context, Result, bail, ensure};
+use fake_clouds::compute::{Compute, Exchange};
 use serde_json::Value;
 
-use crate::compute::{Compute, Exchange};
+use crate::clouds::Cloud;
 use crate::gce::regional;
 
 #[tokio::test]

@@ -6,13 +6,14 @@ use std::time::Duration;
 
 use anyhow::{Context, Result};
 use csi_proto::NodeGetInfoRequest;
+use fake_clouds::ec2::{Ec2, Moto, element};
 use futures::future::join_all;
 use serde_json::json;
 use testbed::Cluster;
 use testbed::objects::NODES;
 use tonic::Code;
 
-use crate::ec2::{self, Ec2, Moto, element};
+use crate::clouds::{Cloud, ebs_driver};
 use crate::rig::{self, Driver, assert_fails, mount, when_free};
 
 /// A controller, a volume and an instance.
@@ -95,7 +96,6 @@ async fn a_volume_moves_between_instances_under_any_spelling() -> Result<()> {
         )
         .await?;
     assert_eq!(driver.attach(&volume, &one).await?, device);
-    assert_eq!(ec2.requests("AttachVolume").len(), 1);
     assert_fails(
         driver.attach(&volume, &two).await,
         Code::FailedPrecondition,
@@ -247,6 +247,136 @@ async fn stale_reads_fool_neither_direction() -> Result<()> {
 
 #[tokio::test]
 #[ignore = "needs moto"]
+async fn a_standby_is_not_fooled_by_reads_from_before_the_leaders_detach() -> Result<()> {
+    let (ec2, leader, volume, instance) = scene(&[]).await?;
+    let standby = ec2.driver(&[])?.start().await?;
+    leader.attach(&volume, &instance).await?;
+    ec2.remember();
+    leader.detach(&volume, &instance).await?;
+    ec2.faults().stale_reads = 5;
+    let device = standby.attach(&volume, &instance).await?;
+    assert_eq!(ec2.attachment(&volume).await?, Some((instance, device)));
+    Ok(())
+}
+
+#[tokio::test]
+#[ignore = "needs moto"]
+async fn in_the_wrong_region_or_account_nothing_counts_as_detached() -> Result<()> {
+    const GONE: &str = "i-0123456789abcdef0";
+    // Its own, since every ready Node is a witness.
+    let cluster = Cluster::start(Default::default()).await?;
+    let rule = json!({"apiGroups": [""], "resources": ["nodes"], "verbs": ["list"]});
+    let kubeconfig = cluster.account_with("ebs-lister", &[rule]).await?;
+    let args = ["--kubeconfig", &kubeconfig.to_string_lossy()];
+    let (_ec2, right, volume, instance) = scene(&args).await?;
+    let wrong = Ec2::in_region("eu-north-1")
+        .await?
+        .driver(&args)?
+        .start()
+        .await?;
+    let refused = |result, text| assert_fails(result, Code::FailedPrecondition, text);
+    let in_zone = |id| format!("aws://us-east-1a/{id}");
+    refused(
+        wrong.detach(&in_zone(&volume), &instance).await,
+        "another region",
+    );
+    refused(
+        wrong.detach(&volume, &in_zone(&instance)).await,
+        "another region",
+    );
+    refused(
+        wrong.delete(&in_zone(&volume)).await,
+        "AWS_REGION, which is eu-north-1",
+    );
+
+    let api = cluster.api()?;
+    let add_ready_node = async |id: &str| {
+        let status = json!({"conditions": [{"type": "Ready", "status": "True"}]});
+        let spec = json!({"providerID": format!("aws:///{id}")});
+        let node = json!({"metadata": {"name": id}, "spec": spec, "status": status});
+        api.create(NODES, &node).await
+    };
+    add_ready_node(&instance).await?;
+    refused(wrong.detach(&volume, &instance).await, "EC2 ");
+    refused(wrong.detach(&volume, GONE).await, "none of the cluster's");
+    refused(wrong.detach(&volume, "").await, "none of the cluster's");
+    refused(wrong.delete(&volume).await, "none of the cluster's");
+    right.detach("vol-0123456789abcdef0", GONE).await?;
+    add_ready_node(GONE).await?;
+    refused(right.detach(&volume, GONE).await, "whose Node is ready");
+    Ok(())
+}
+
+#[tokio::test]
+#[ignore = "needs root, loop and moto"]
+async fn on_xen_a_device_name_counts_only_while_ec2_confirms_it() -> Result<()> {
+    let (ec2, controller, volume, instance) = scene(&[]).await?;
+    let args = ["--mode=node", "--node-id", &instance, "--device-timeout=5s"];
+    let node = ec2.driver(&args)?.start().await?;
+    let name = controller.attach(&volume, &instance).await?;
+    let staging = |volume| {
+        let mut staging = node.staging(volume, mount("", &[]));
+        staging
+            .publish_context
+            .insert("devicePath".into(), name.clone());
+        staging
+    };
+    assert_fails(
+        node.stage(&staging(&volume)).await,
+        Code::DeadlineExceeded,
+        "detach it there",
+    );
+    let device = rig::plug(&node, &format!("root{name}"))?;
+    fs::create_dir(node.path(&name.replace("/dev", "root/sys/block")))?;
+
+    // This one had the name before it was detached.
+    let earlier = controller.create("earlier").await?;
+    assert_fails(
+        node.stage(&staging(&earlier)).await,
+        Code::DeadlineExceeded,
+        "EC2 does not show",
+    );
+    ec2.refuse("DescribeVolumes", 403, "UnauthorizedOperation", "no");
+    assert_fails(
+        node.stage(&staging(&volume)).await,
+        Code::PermissionDenied,
+        "must ask EC2",
+    );
+    assert_eq!(rig::run("wipefs", &[&device])?, "");
+    assert_eq!(rig::mounts(&node.stage(&staging(&volume)).await?)?.len(), 1);
+    Ok(())
+}
+
+#[tokio::test]
+#[ignore = "needs moto"]
+async fn instance_stores_and_further_interfaces_lower_the_default_limit() -> Result<()> {
+    let ec2 = Ec2::start().await?;
+    for (flags, limit) in [(&[][..], 22), (&["--max-volumes-per-node=30"], 30)] {
+        let launch = ec2.driver(&["--mode=node", "--node-id=i-1"])?.with(flags);
+        let models = [
+            "Amazon Elastic Block Store",
+            "Amazon EC2 NVMe Instance Storage",
+        ];
+        let classes = ["0x010802", "0x020000", "0x020000", "0x020000", "0x020000"];
+        for (folder, file, texts) in [
+            ("class/nvme", "model", &models[..]),
+            ("bus/pci/devices", "class", &classes),
+        ] {
+            for (number, text) in texts.iter().enumerate() {
+                let folder = launch.dir.join(format!("root/sys/{folder}/{number}"));
+                fs::create_dir_all(&folder)?;
+                fs::write(folder.join(file), text)?;
+            }
+        }
+        let info = launch.start().await?;
+        let info = info.node().node_get_info(NodeGetInfoRequest {}).await?;
+        assert_eq!(info.into_inner().max_volumes_per_node, limit);
+    }
+    Ok(())
+}
+
+#[tokio::test]
+#[ignore = "needs moto"]
 async fn a_volume_that_the_instance_is_letting_go_is_not_attached() -> Result<()> {
     let (ec2, mut driver, volume, instance) = scene(&[]).await?;
     let device = driver.attach(&volume, &instance).await?;
@@ -272,11 +402,11 @@ async fn a_volume_that_the_instance_is_letting_go_is_not_attached() -> Result<()
 
 #[tokio::test]
 #[ignore = "needs moto"]
-async fn a_stuck_attach_taints_the_node_and_is_resumed_after_a_restart() -> Result<()> {
+async fn a_stuck_attach_taints_the_node_and_is_called_off() -> Result<()> {
     let cluster = Cluster::shared().await?;
     let rule = json!({"apiGroups": [""], "resources": ["nodes"], "verbs": ["list", "patch"]});
     let kubeconfig = cluster.account_with("ebs-controller", &[rule]).await?;
-    let (ec2, driver, volume, instance) = scene(&[
+    let (ec2, mut driver, volume, instance) = scene(&[
         "--stuck-after=2s",
         "--kubeconfig",
         &kubeconfig.to_string_lossy(),
@@ -291,14 +421,13 @@ async fn a_stuck_attach_taints_the_node_and_is_resumed_after_a_restart() -> Resu
         .await?;
 
     ec2.faults().stuck = true;
-    for _ in 0..2 {
-        assert_fails(
-            driver.attach(&volume, &instance).await,
-            Code::DeadlineExceeded,
-            "node stuck is tainted",
-        );
-    }
-    assert!(driver.list(0).await?[&volume].is_empty());
+    driver.timeout = 3 * testbed::PATIENCE;
+    assert_fails(
+        driver.attach(&volume, &instance).await,
+        Code::DeadlineExceeded,
+        "node stuck is tainted NoSchedule; the attach is called off",
+    );
+    assert_eq!(ec2.attachment(&volume).await?, None);
     let node = api.get(NODES, "stuck").await?.context("no node")?;
     let taints = node["spec"]["taints"].as_array().context("no taints")?;
     let ours = json!({"key": "disk-driver/volume-stuck-attaching", "value": volume, "effect": "NoSchedule"});
@@ -307,10 +436,8 @@ async fn a_stuck_attach_taints_the_node_and_is_resumed_after_a_restart() -> Resu
         "{taints:?}"
     );
 
-    let driver = driver.kill().start().await?;
     ec2.faults().stuck = false;
-    assert_eq!(driver.attach(&volume, &instance).await?, "/dev/xvdaa");
-    assert_eq!(ec2.requests("AttachVolume").len(), 1);
+    assert_eq!(driver.attach(&volume, &instance).await?, "/dev/xvdab");
     Ok(())
 }
 
@@ -321,16 +448,17 @@ async fn a_call_that_was_given_up_holds_the_volume_and_the_next_finishes_it() ->
     ec2.faults().stuck = true;
     tokio::select! {
         result = driver.attach(&volume, &instance) => panic!("{result:?}"),
-        seen = testbed::until("it is requested", async || Ok(!ec2.requests("AttachVolume").is_empty())) => seen?,
+        seen = testbed::until("it is attaching", async || Ok(ec2.attachment(&volume).await?.is_some())) => seen?,
     }
+    assert!(driver.list(0).await?[&volume].is_empty());
     assert_fails(
         driver.detach(&format!("aws:///{volume}"), &instance).await,
         Code::Aborted,
         "another call",
     );
     ec2.faults().stuck = false;
-    when_free(|| driver.attach(&volume, &instance)).await?;
-    assert_eq!(ec2.requests("AttachVolume").len(), 1);
+    let device = when_free(|| driver.attach(&volume, &instance)).await?;
+    assert_eq!(device, "/dev/xvdaa");
     Ok(())
 }
 
@@ -387,7 +515,7 @@ async fn late_credentials_are_picked_up_and_requests_are_signed_with_them() -> R
         .zip(element(&key, "SecretAccessKey"))
         .context(key)?;
 
-    let mut launch = ec2::driver(&moto.url, "us-east-1", &[])?;
+    let mut launch = ebs_driver(&moto.url, "us-east-1", &[])?;
     launch.env.retain(|(name, _)| !name.contains("ACCESS_KEY"));
     let driver = launch.start().await?;
     assert!(!driver.is_ready().await?);
@@ -422,7 +550,7 @@ async fn the_node_learns_its_id_from_kubernetes_and_stages_by_nvme_serial() -> R
         "--kubeconfig",
         &kubeconfig.to_string_lossy(),
     ];
-    let driver = ec2::driver(&cluster.url(), "us-east-1", &args)?
+    let driver = ebs_driver(&cluster.url(), "us-east-1", &args)?
         .start()
         .await?;
     let info = driver

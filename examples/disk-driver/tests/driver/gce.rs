@@ -6,9 +6,10 @@ use std::time::Duration;
 use anyhow::{Context, Result};
 use csi_proto::volume_capability::access_mode::Mode;
 use csi_proto::{CreateVolumeRequest, NodeGetInfoRequest, Topology, TopologyRequirement};
+use fake_clouds::compute::{Compute, DISKS_PER_INSTANCE, REGION};
 use tonic::Code;
 
-use crate::compute::{Compute, DISKS_PER_INSTANCE, REGION};
+use crate::clouds::Cloud;
 use crate::rig::{self, Driver, assert_fails, mount, when_free};
 
 /// A controller, the zonal disk `data` and an instance.

@@ -125,7 +125,7 @@ async fn a_volume_is_on_one_node_at_a_time_and_a_node_has_a_limit() -> Result<()
     assert_fails(
         driver.attach(&b, "three").await,
         Code::NotFound,
-        "node three",
+        "node three has not registered in the state folder",
     );
     assert_fails(
         driver.delete(&a).await,

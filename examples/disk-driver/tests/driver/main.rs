@@ -1,13 +1,11 @@
 //! The driver as its users meet it: the real binary, over gRPC.
 
-#[cfg(feature = "gce")]
-mod compute;
+#[cfg(any(feature = "ebs", feature = "gce"))]
+mod clouds;
 #[cfg(feature = "gce")]
 mod discovery;
 #[cfg(feature = "ebs")]
 mod ebs;
-#[cfg(feature = "ebs")]
-mod ec2;
 mod file_systems;
 #[cfg(feature = "gce")]
 mod gce;

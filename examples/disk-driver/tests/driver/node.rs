@@ -208,7 +208,7 @@ async fn a_volume_that_does_not_exist_is_not_waited_for() -> Result<()> {
     assert_fails(
         driver.stage(&staging).await,
         Code::NotFound,
-        "does not exist",
+        "does not exist in this node's state folder; the loop back end works only on nodes that have the controller's kernel",
     );
     Ok(())
 }

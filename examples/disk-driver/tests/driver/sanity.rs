@@ -5,6 +5,8 @@ use std::process::Command;
 use anyhow::{Context, Result, ensure};
 use testbed::{Process, programs};
 
+#[cfg(any(feature = "ebs", feature = "gce"))]
+use crate::clouds::Cloud;
 use crate::rig::Driver;
 
 /// Runs the suite, and fails unless at least `expected` of its tests passed and none failed.
@@ -47,17 +49,36 @@ async fn loop_conforms() -> Result<()> {
 #[cfg(any(feature = "ebs", feature = "gce"))]
 const CONTROLLER_ONLY: &[&str] = &["--ginkgo.skip=Node Service|volume lifecycle"];
 
+/// Shows each attached volume in the driver's `--host-root`, since its Publish waits for that.
 #[cfg(feature = "ebs")]
-#[tokio::test]
+struct Serials(std::path::PathBuf);
+
+#[cfg(feature = "ebs")]
+impl fake_clouds::Machines for Serials {
+    fn plug(&self, _: &str, disk: &str, label: &str) {
+        let device = self.0.join(format!("sys/block/{disk}/device"));
+        std::fs::create_dir_all(&device).expect("a scratch folder");
+        std::fs::create_dir_all(self.0.join("dev").join(disk)).expect("a scratch folder");
+        std::fs::write(device.join("serial"), label).expect("a scratch folder");
+    }
+
+    fn unplug(&self, _: &str, disk: &str) {
+        std::fs::remove_dir_all(self.0.join("sys/block").join(disk)).expect("a scratch folder");
+    }
+}
+
+#[cfg(feature = "ebs")]
+#[tokio::test(flavor = "multi_thread")]
 #[ignore = "needs CSI_SANITY and moto"]
 async fn the_ebs_controller_conforms() -> Result<()> {
     // The suite counts the volumes of the region, so it gets one of its own.
-    let ec2 = crate::ec2::Ec2::in_region("eu-west-1").await?;
+    let ec2 = fake_clouds::ec2::Ec2::in_region("eu-west-1").await?;
     let node = format!("--node-id={}", ec2.new_instance().await?);
     let driver = ec2
         .driver(&[&node, "--max-volumes-per-node=3"])?
         .start()
         .await?;
+    ec2.faults().machines = Some(std::sync::Arc::new(Serials(driver.path("root"))));
     check(&driver, CONTROLLER_ONLY, 25).await
 }
 
@@ -65,11 +86,11 @@ async fn the_ebs_controller_conforms() -> Result<()> {
 #[tokio::test]
 #[ignore = "needs CSI_SANITY"]
 async fn the_gce_controller_conforms() -> Result<()> {
-    let compute = crate::compute::Compute::start().await?;
+    let compute = fake_clouds::compute::Compute::start().await?;
     let node = format!("--node-id={}", compute.new_instance("a", "one"));
     let limit = format!(
         "--max-volumes-per-node={}",
-        crate::compute::DISKS_PER_INSTANCE
+        fake_clouds::compute::DISKS_PER_INSTANCE
     );
     let driver = compute.driver(&[&node, &limit])?.start().await?;
     check(&driver, CONTROLLER_ONLY, 25).await

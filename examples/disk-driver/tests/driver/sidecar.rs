@@ -7,6 +7,8 @@ use serde_json::Value;
 use testbed::objects::{self, ATTACHMENTS, CSI_NODES, PVS};
 use testbed::{Api, Cluster, Process, Sidecar, User, build, until};
 
+#[cfg(any(feature = "ebs", feature = "gce"))]
+use crate::clouds::Cloud;
 use crate::rig::{Driver, Map, NODE, loop_devices, mount, run};
 
 /// One volume and one node. Each object is named after the driver.
@@ -179,7 +181,7 @@ fn in_tree(name: &str, source: Value) -> Value {
 #[ignore = "needs moto"]
 async fn an_in_tree_ebs_volume_is_attached_despite_the_death_of_both() -> Result<()> {
     const NAME: &str = "ebs.csi.aws.com";
-    let ec2 = crate::ec2::Ec2::start().await?;
+    let ec2 = fake_clouds::ec2::Ec2::start().await?;
     let (driver, instance) = (
         ec2.driver(&["--name", NAME])?.start().await?,
         ec2.new_instance().await?,
@@ -202,7 +204,7 @@ async fn an_in_tree_ebs_volume_is_attached_despite_the_death_of_both() -> Result
     let _sidecar = story.start_sidecar()?;
     let device = story.attached().await?["devicePath"].clone();
     assert_eq!(ec2.attachment(&volume).await?, Some((instance, device)));
-    assert_eq!(ec2.requests("AttachVolume").len(), 1);
+    assert!(ec2.requests("DetachVolume").is_empty());
 
     story.unwant().await?;
     story.gone().await?;
@@ -217,7 +219,7 @@ async fn an_in_tree_ebs_volume_is_attached_despite_the_death_of_both() -> Result
 #[tokio::test]
 async fn an_in_tree_gce_disk_is_attached_despite_the_death_of_both() -> Result<()> {
     const NAME: &str = "pd.csi.storage.gke.io";
-    let compute = crate::compute::Compute::start().await?;
+    let compute = fake_clouds::compute::Compute::start().await?;
     let (driver, node) = (
         compute.driver(&["--name", NAME])?.start().await?,
         compute.new_instance("a", "one"),

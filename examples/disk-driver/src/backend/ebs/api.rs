@@ -70,6 +70,10 @@ impl Ec2 {
         self.session().await.map(drop)
     }
 
+    pub async fn region(&self) -> Result<String> {
+        Ok(self.session().await?.region)
+    }
+
     pub async fn call<T: DeserializeOwned>(
         &self,
         action: &str,

@@ -3,11 +3,20 @@
 use std::fs;
 use std::path::{Path, PathBuf};
 
+use tonic::async_trait;
+
+use super::api::Ec2;
 use super::ids::{InstanceId, VolumeId};
-use crate::backend::{Host, Wanted, cloud, with_partition};
+use super::model::Volumes;
+use crate::backend::{Disk, Host, Step, Wanted, cloud, with_partition};
 use crate::error::{Context, Kind, Result};
 
+/// The network interfaces that the default limit allows for.
+const USUAL_INTERFACES: usize = 2;
+
 pub struct EbsHost {
+    /// Called only for a disk that has no serial number.
+    pub ec2: Ec2,
     pub instance: InstanceId,
     pub zone: String,
     pub root: PathBuf,
@@ -38,24 +47,26 @@ impl EbsHost {
         else {
             return Err(Kind::Invalid.error(format!("{device_path:?} is not an EBS device name")));
         };
-        // udev may link the name to an NVMe disk. That is another volume, or its serial had matched.
-        let is_nvme = |path: &Path| {
-            path.file_name()
-                .is_some_and(|name| name.to_string_lossy().starts_with("nvme"))
-        };
-        let is_usable = |name: &String| {
-            self.root
-                .join("dev")
-                .join(name)
-                .canonicalize()
-                .is_ok_and(|path| !is_nvme(&path))
-        };
+        // Only the kernel's own names count: udev may link this one to any disk.
+        let is_usable = |name: &String| self.root.join("sys/block").join(name).exists();
         Ok([format!("xvd{letters}"), format!("sd{letters}")]
             .into_iter()
             .find(is_usable))
     }
+
+    fn path_of(&self, disk: &str, wanted: &Wanted) -> PathBuf {
+        (self.root.join("dev")).join(with_partition(disk, wanted.partition))
+    }
+
+    /// How many entries of this folder of sysfs have a `file` that starts so.
+    fn count(&self, folder: &str, file: &str, start: &str) -> usize {
+        let entries = fs::read_dir(self.root.join(folder)).into_iter().flatten();
+        let texts = entries.filter_map(|it| fs::read_to_string(it.ok()?.path().join(file)).ok());
+        texts.filter(|text| text.starts_with(start)).count()
+    }
 }
 
+#[async_trait]
 impl Host for EbsHost {
     fn node_id(&self) -> String {
         self.instance.to_string()
@@ -77,12 +88,52 @@ impl Host for EbsHost {
             (None, Some(device_path)) => self.by_name(device_path)?,
             (disk, _) => disk,
         };
-        let path = disk.map(|disk| {
-            self.root
-                .join("dev")
-                .join(with_partition(&disk, wanted.partition))
-        });
+        let path = disk.map(|disk| self.path_of(&disk, wanted));
         Ok(path.filter(|path| path.exists()))
+    }
+
+    /// A Xen disk does not say which volume it is, and its name may have passed on since Publish.
+    async fn confirm(&self, wanted: &Wanted, device: &Path) -> Result<()> {
+        let volume: VolumeId = wanted.volume_id.parse()?;
+        let is_device =
+            |disk: Option<String>| disk.is_some_and(|it| self.path_of(&it, wanted) == device);
+        if is_device(self.by_serial(&volume)?) {
+            return Ok(());
+        }
+        let shown = device.display();
+        let reply = (self.ec2)
+            .call::<Volumes>("DescribeVolumes", &[("VolumeId.1", &volume.to_string())])
+            .await;
+        let volumes = reply.map_err(|failure| {
+            let error = failure.error;
+            error.kind.error(format!(
+                "{shown} has no serial number, so the node must ask EC2 which volume it is: {error}"
+            ))
+        })?;
+        let volumes = volumes.volume_set.item.into_iter();
+        for attachment in volumes.flat_map(|it| Disk::from(it).attachments) {
+            if let Some(name) = attachment.device_path
+                && (attachment.node, attachment.step) == (self.instance.clone(), Step::Attached)
+                && is_device(self.by_name(&name)?)
+            {
+                return Ok(());
+            }
+        }
+        Err(Kind::Transient.error(format!(
+            "EC2 does not show volume {volume} at {shown} on this instance"
+        )))
+    }
+
+    fn slots_taken(&self) -> u16 {
+        let stores = self.count(
+            "sys/class/nvme",
+            "model",
+            "Amazon EC2 NVMe Instance Storage",
+        );
+        // A pod does not see the machine's interfaces, but it sees their PCI devices.
+        let interfaces = self.count("sys/bus/pci/devices", "class", "0x02");
+        let taken = stores + interfaces.saturating_sub(USUAL_INTERFACES);
+        taken.try_into().unwrap_or(u16::MAX)
     }
 }
 
@@ -95,6 +146,7 @@ mod tests {
         let root = tempfile::tempdir().unwrap();
         let dev = root.path().join("dev");
         fs::create_dir(&dev).unwrap();
+        fs::create_dir_all(root.path().join("sys/block/xvdf")).unwrap();
         fs::create_dir_all(root.path().join("sys/block/nvme1n1/device")).unwrap();
         fs::write(
             root.path().join("sys/block/nvme1n1/device/serial"),
@@ -107,6 +159,7 @@ mod tests {
         std::os::unix::fs::symlink("nvme1n1", dev.join("xvdaa")).unwrap();
 
         let host = EbsHost {
+            ec2: Ec2::new(None),
             instance: "i-1".parse().unwrap(),
             zone: "z".into(),
             root: root.path().into(),

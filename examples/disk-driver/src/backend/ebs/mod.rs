@@ -1,11 +1,12 @@
 //! AWS EBS volumes, through the EC2 API.
 
 mod api;
+mod cluster;
 mod host;
 mod ids;
 mod model;
 mod names;
-mod taint;
+mod reach;
 
 use std::collections::HashMap;
 use std::sync::{Arc, Mutex};
@@ -20,6 +21,7 @@ use self::host::EbsHost;
 use self::ids::{InstanceId, VolumeId};
 use self::model::{Detaching, Instance, Reservations, Volume, Volumes};
 use self::names::Names;
+use self::reach::Reach;
 use super::{Backend, Configure, Detach, Disk, Features, Host, NewDisk, Slot, Step, cloud, digest};
 use crate::deadline::Deadline;
 use crate::error::{Kind, Result};
@@ -33,6 +35,7 @@ const ZONE_KEY: &str = "topology.ebs.csi.aws.com/zone";
 
 pub struct Ebs {
     ec2: Ec2,
+    reach: Reach,
     names: Mutex<HashMap<InstanceId, Names>>,
     max_volumes_per_node: usize,
     options: CloudOptions,
@@ -67,7 +70,9 @@ impl Ebs {
                     .flat_map(|each| each.instances_set.item);
                 Ok(instances.find(|instance| !instance.is_terminated()))
             }
-            Err(failure) if failure.error.kind == Kind::NotFound => Ok(None),
+            Err(failure) if failure.error.kind == Kind::NotFound => {
+                (self.reach.check_nodes(&self.ec2, Some(id)).await).map(|()| None)
+            }
             Err(failure) => Err(failure.into()),
         }
     }
@@ -87,22 +92,6 @@ impl Ebs {
             now,
         )
     }
-
-    async fn report_stuck(
-        &self,
-        volume: &VolumeId,
-        instance: &InstanceId,
-        since: Timestamp,
-    ) -> Result<()> {
-        let taint = || taint::taint(self.options.kubeconfig.as_deref(), instance, volume);
-        let outcome = match Deadline::after(Duration::from_secs(5)).retry(taint).await {
-            Ok(node) => format!("node {node} is tainted NoSchedule"),
-            Err(error) => format!("its node could not be tainted: {error}"),
-        };
-        Err(Kind::TimedOut.error(format!(
-            "volume {volume} is stuck attaching to {instance} since {since}; {outcome}"
-        )))
-    }
 }
 
 #[async_trait]
@@ -117,10 +106,16 @@ impl Backend for Ebs {
         read_only: false,
         many_readers: false,
         stale_for: Duration::from_secs(30),
+        may_lack_device: true,
+        unknown_node: "does not exist",
     };
 
     async fn resolve(&self, id: &str, _node: Option<&InstanceId>) -> Result<VolumeId> {
         id.parse()
+    }
+
+    async fn check_in_reach(&self, id: &str) -> Result<()> {
+        reach::check_zone(&self.ec2, id).await
     }
 
     async fn connect(&self) -> Result<()> {
@@ -209,7 +204,9 @@ impl Backend for Ebs {
                 .into_iter()
                 .find(|each| each.volume_id == *volume)
                 .map(Disk::from)),
-            Err(error) if error.kind == Kind::NotFound => Ok(None),
+            Err(error) if error.kind == Kind::NotFound => {
+                (self.reach.check_nodes(&self.ec2, None).await).map(|()| None)
+            }
             Err(error) => Err(error),
         }
     }
@@ -269,35 +266,44 @@ impl Backend for Ebs {
         ];
         match self.ec2.call::<Detaching>("DetachVolume", &fields).await {
             Ok(Detaching { device }) => {
-                self.with_names(node, |names, _| names.use_last(&device));
+                self.with_names(node, |names, _| {
+                    names.release(volume);
+                    names.use_last(&device);
+                });
                 Ok(Detach::Accepted)
             }
-            Err(failure) if failure.error.kind == Kind::NotFound => Ok(Detach::NothingToDetach),
+            Err(failure) if failure.error.kind == Kind::NotFound => Ok(Detach::NotAttached),
             Err(failure)
                 if matches!(
                     &*failure.code,
                     "IncorrectState" | "InvalidAttachment.NotFound"
                 ) =>
             {
-                Ok(Detach::NothingToDetach)
+                Ok(Detach::NotAttached)
             }
             Err(failure) => Err(failure.into()),
         }
     }
 
+    /// The time is EC2's, so it outlasts our calls and restarts.
+    fn is_stuck(&self, since: Timestamp) -> bool {
+        Duration::try_from(Timestamp::now().duration_since(since))
+            .is_ok_and(|waited| waited > self.options.stuck_after)
+    }
+
+    async fn report_stuck(&self, volume: &VolumeId, instance: &InstanceId) -> String {
+        let taint = || cluster::taint(self.options.kubeconfig.as_deref(), instance, volume);
+        match Deadline::after(Duration::from_secs(5)).retry(taint).await {
+            Ok(node) => format!("node {node} is tainted NoSchedule"),
+            Err(error) => format!("its node could not be tainted: {error}"),
+        }
+    }
+
     async fn observe(&self, volume: &VolumeId, node: &InstanceId, step: Step) -> Result<()> {
         match step {
-            // The time is EC2's, so it outlasts our calls and restarts.
-            Step::Attaching { since: Some(since) } => {
-                let waited =
-                    Duration::try_from(Timestamp::now().duration_since(since)).unwrap_or_default();
-                if waited > self.options.stuck_after {
-                    return self.report_stuck(volume, node, since).await;
-                }
-            }
             Step::Attached => self.with_names(node, |names, now| names.attached(volume, now)),
             Step::Detached => self.with_names(node, |names, _| names.release(volume)),
-            Step::Attaching { since: None } | Step::Detaching => {}
+            Step::Attaching { .. } | Step::Detaching => {}
         }
         Ok(())
     }
@@ -307,6 +313,7 @@ impl Configure for Ebs {
     fn controller(options: &Options) -> Result<Self> {
         Ok(Self {
             ec2: Ec2::new(options.cloud.cloud_endpoint.clone()),
+            reach: Reach::new(options.cloud.kubeconfig.clone()),
             names: Mutex::default(),
             max_volumes_per_node: options.max_volumes_per_node().into(),
             options: options.cloud.clone(),
@@ -321,6 +328,7 @@ impl Configure for Ebs {
             Kind::Invalid.error(format!("{id} names no zone, and --zone is not set"))
         })?;
         Ok(Arc::new(EbsHost {
+            ec2: Ec2::new(options.cloud.cloud_endpoint.clone()),
             instance,
             zone: zone.to_owned(),
             root: options.cloud.host_root.clone(),

@@ -4,8 +4,11 @@
 //! the next disk that gets the device's name.
 
 use std::fs;
+use std::io::ErrorKind;
 use std::path::PathBuf;
 use std::process::Command;
+
+use rustix::mount::MountFlags;
 
 use super::ids::{DiskId, InstanceId};
 use crate::backend::{Host, Wanted, cloud, with_partition};
@@ -46,7 +49,17 @@ impl GceHost {
             return Ok(());
         }
         let rescan = self.root.join("sys/block").join(disk).join("device/rescan");
-        fs::write(rescan, "1").or_fail(Kind::Transient, format_args!("rescan {disk}"))
+        let written = match fs::write(&rescan, "1") {
+            // containerd gives even a privileged container the read-only sysfs of its pod.
+            Err(error) if error.kind() == ErrorKind::ReadOnlyFilesystem => {
+                let flags = MountFlags::NOSUID | MountFlags::NODEV | MountFlags::NOEXEC;
+                rustix::mount::mount_remount(self.root.join("sys"), flags, "")
+                    .or_fail(Kind::Internal, "make /sys writable, to rescan a disk")?;
+                fs::write(&rescan, "1")
+            }
+            written => written,
+        };
+        written.or_fail(Kind::Transient, format_args!("rescan {disk}"))
     }
 }
 

@@ -196,6 +196,8 @@ impl Backend for Gce {
         read_only: true,
         many_readers: true,
         stale_for: Duration::from_secs(10),
+        may_lack_device: false,
+        unknown_node: "does not exist",
     };
 
     async fn resolve(&self, id: &str, node: Option<&InstanceId>) -> Result<DiskId> {
@@ -347,8 +349,10 @@ impl Backend for Gce {
 
     async fn detach(&self, disk: &DiskId, instance: &InstanceId) -> Result<Detach> {
         // The API detaches by device name. A guess could take another disk away, so it is looked up.
-        let Slot::Holds(device) = self.slot(disk, instance).await? else {
-            return Ok(Detach::NothingToDetach);
+        let device = match self.slot(disk, instance).await? {
+            Slot::Holds(device) => device,
+            Slot::NoSuchNode => return Ok(Detach::NotAttached),
+            Slot::Empty | Slot::Changing => return Ok(Detach::NotListed),
         };
         let query = [("deviceName", device.path.trim_start_matches(LINK_PREFIX))];
         match self
@@ -360,7 +364,7 @@ impl Backend for Gce {
                 if error.kind == Kind::NotFound
                     || error.message.contains("No attached disk found") =>
             {
-                Ok(Detach::NothingToDetach)
+                Ok(Detach::NotAttached)
             }
             Err(error) => Err(error),
         }
@@ -394,7 +398,7 @@ impl Backend for Gce {
     }
 
     async fn observe(&self, disk: &DiskId, instance: &InstanceId, _step: Step) -> Result<()> {
-        // The only steps here are the two ends, after which no earlier operation is of use.
+        // After either end, no earlier operation is of use.
         lock(&self.unfinished).remove(&operation_key(disk, instance));
         Ok(())
     }

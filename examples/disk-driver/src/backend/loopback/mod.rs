@@ -20,6 +20,9 @@ use crate::error::{Kind, Result};
 use crate::host::blocking;
 use crate::options::Options;
 
+const SAME_MACHINE: &str =
+    "the loop back end works only on nodes that have the controller's kernel and --state-dir";
+
 pub struct Loop {
     store: Arc<Mutex<Store>>,
     max_volumes_per_node: usize,
@@ -100,6 +103,9 @@ impl Backend for Loop {
         read_only: true,
         many_readers: false,
         stale_for: Duration::ZERO,
+        may_lack_device: false,
+        unknown_node: "has not registered in the state folder: the loop back end needs its node \
+            service running, with the controller's kernel and --state-dir",
     };
 
     async fn resolve(&self, id: &str, _node: Option<&NodeId>) -> Result<VolumeId> {
@@ -181,7 +187,7 @@ impl Backend for Loop {
             // It may go at any moment, and its number pass to another volume.
             Some(device) if device.leaving => Ok(Detach::Accepted),
             Some(device) => kernel::detach(&device).map(|()| Detach::Accepted),
-            None => Ok(Detach::NothingToDetach),
+            None => Ok(Detach::NotAttached),
         })
         .await
     }
@@ -214,12 +220,18 @@ impl Host for LoopHost {
         self.node.to_string()
     }
 
+    fn advice(&self) -> &'static str {
+        SAME_MACHINE
+    }
+
     /// Asks the kernel. The path that Publish returned may be another volume's after a reboot.
     fn find(&self, wanted: &Wanted) -> Result<Option<PathBuf>> {
         let volume = wanted.volume_id.parse()?;
         let device = device_on(&self.store, &volume, &self.node)?;
         if device.is_none() && self.store.image(&volume)?.is_none() {
-            return Err(Kind::NotFound.error(format!("volume {volume} does not exist")));
+            return Err(Kind::NotFound.error(format!(
+                "volume {volume} does not exist in this node's state folder; {SAME_MACHINE}"
+            )));
         }
         // One that is leaving may pass its number to another volume at any moment.
         let path = device

@@ -1,4 +1,4 @@
-//! A fake of the Compute API. `discovery.rs` checks its traffic against the published reference.
+//! A fake of the Compute API. The driver's tests check its traffic against the published reference.
 
 use std::collections::{BTreeMap, VecDeque};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
@@ -9,11 +9,11 @@ use axum::extract::{Query, State};
 use axum::http::{HeaderMap, Method, StatusCode, Uri};
 use serde_json::{Value, json};
 
-use crate::rig::{Launch, Map};
+use crate::{Machines, Map};
 
 pub const REGION: &str = "us-east1";
 pub const DISKS_PER_INSTANCE: usize = 3;
-const TOKEN: &str = "dummy";
+pub const TOKEN: &str = "dummy";
 const LINKS: &str = "https://www.googleapis.com/compute/v1/";
 const PAGE: usize = 2;
 
@@ -35,6 +35,8 @@ pub struct Cloud {
     pub resources: BTreeMap<String, Value>,
     /// Operations stay RUNNING.
     pub held: bool,
+    /// Attaches stay RUNNING, and so do the operations behind them.
+    pub attaches_held: bool,
     /// The next requests get these.
     pub refusals: VecDeque<Refusal>,
     /// The next operations end with these.
@@ -43,6 +45,7 @@ pub struct Cloud {
     pub unanswered_posts: usize,
     pub unreachable: bool,
     pub traffic: Vec<Exchange>,
+    pub machines: Option<Arc<dyn Machines>>,
     running: VecDeque<(String, Change)>,
 }
 
@@ -82,33 +85,8 @@ impl Compute {
         self.cloud.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    /// It runs only the controller, unless `args` names a node. The token file keeps it off the chain.
-    pub fn driver(&self, args: &[&str]) -> Result<Launch> {
-        let launch = Launch::new(&[
-            "--backend=gce",
-            "--project=p",
-            "--cloud-endpoint",
-            &self.url,
-            &format!("--zone={REGION}-a"),
-        ])?;
-        let (token, root) = (launch.dir.join("token"), launch.dir.join("root"));
-        std::fs::write(&token, TOKEN)?;
-        std::fs::create_dir_all(root.join("sys/block"))?;
-        let has_node = args.iter().any(|arg| arg.starts_with("--node-"));
-        let mode = if has_node {
-            "--mode=all"
-        } else {
-            "--mode=controller"
-        };
-        Ok(launch
-            .with(&[
-                mode,
-                "--access-token-file",
-                &token.to_string_lossy(),
-                "--host-root",
-                &root.to_string_lossy(),
-            ])
-            .with(args))
+    pub fn url(&self) -> &str {
+        &self.url
     }
 
     /// `zone` is a letter. Returns the node ID.
@@ -118,6 +96,14 @@ impl Compute {
             json!({"type": "SCRATCH", "deviceName": "local-ssd-0", "mode": "READ_WRITE"});
         let instance = json!({"name": name, "selfLink": link(&path), "disks": [local_ssd]});
         self.cloud().resources.insert(path.clone(), instance);
+        path
+    }
+
+    /// A disk of 1 GiB. `zone` is a letter. Returns the volume ID.
+    pub fn new_disk(&self, zone: &str, name: &str) -> String {
+        let path = format!("projects/p/zones/{REGION}-{zone}/disks/{name}");
+        let disk = json!({"name": name, "selfLink": link(&path), "sizeGb": "1", "status": "READY"});
+        self.cloud().resources.insert(path.clone(), disk);
         path
     }
 
@@ -314,8 +300,12 @@ impl Cloud {
         Ok(operation)
     }
 
-    fn finish_operations(&mut self) {
-        while let Some((path, change)) = self.running.pop_front() {
+    pub fn finish_operations(&mut self) {
+        let attaches_held = self.attaches_held;
+        let may_end = |(_, change): &mut (_, Change)| {
+            !attaches_held || !matches!(change, Change::Attach { .. })
+        };
+        while let Some((path, change)) = self.running.pop_front_if(may_end) {
             let outcome = self
                 .failures
                 .pop_front()
@@ -362,6 +352,9 @@ impl Cloud {
                         ),
                     ));
                 }
+                if let Some(machines) = &self.machines {
+                    machines.plug(&instance, &disk, text(&entry["deviceName"]));
+                }
                 push(&mut self.resource(&instance)["disks"], entry);
                 push(&mut self.resource(&disk)["users"], link(&instance).into());
             }
@@ -375,7 +368,11 @@ impl Cloud {
                         format!("No attached disk found with device name '{device}'"),
                     ));
                 };
-                let disk = self.resource(text(&entry["source"]).trim_start_matches(LINKS));
+                let disk = text(&entry["source"]).trim_start_matches(LINKS);
+                if let Some(machines) = &self.machines {
+                    machines.unplug(&instance, disk);
+                }
+                let disk = self.resource(disk);
                 take(&mut disk["users"], |user| *user == link(&instance));
             }
         }
@@ -388,6 +385,14 @@ impl Cloud {
         self.apply(Change::Attach {
             instance: instance.into(),
             entry,
+        })
+    }
+
+    /// Detaches a disk as someone else would.
+    pub fn detach_as(&mut self, instance: &str, device: &str) -> Result<(), Refusal> {
+        self.apply(Change::Detach {
+            instance: instance.into(),
+            device: device.into(),
         })
     }
 

@@ -11,7 +11,7 @@ use axum::http::StatusCode;
 use testbed::{Process, Scratch, programs};
 use tokio::sync::OnceCell;
 
-use crate::rig::{Launch, Map};
+use crate::{Machines, Map};
 
 pub struct Moto {
     pub url: String,
@@ -24,8 +24,7 @@ pub struct Moto {
 impl Moto {
     pub async fn start(env: &[(&str, &str)]) -> Result<Self> {
         let (dir, port) = (Scratch::new()?, testbed::free_port()?);
-        let mut command =
-            Command::new(programs::on_path("moto_server").context("moto_server is not on PATH")?);
+        let mut command = Command::new(programs::MOTO.find()?);
         command
             .args(["--host=127.0.0.1", &format!("--port={port}")])
             .envs(env.iter().copied());
@@ -79,18 +78,27 @@ pub fn element(xml: &str, name: &str) -> Option<String> {
     )
 }
 
+fn error(code: &str, message: &str) -> String {
+    format!(
+        "<Response><Errors><Error><Code>{code}</Code><Message>{message}</Message></Error></Errors></Response>"
+    )
+}
+
 #[derive(Default)]
 pub struct Faults {
     /// Each is used once, on the next request for its action.
     errors: Vec<Canned>,
     /// AttachVolume takes this long to arrive.
     pub delay: Duration,
+    /// No AttachVolume arrives until this ends.
+    pub held: bool,
     /// What is attached shows as attaching.
     pub stuck: bool,
     /// So many reads get the replies saved by [`Ec2::remember`].
     pub stale_reads: usize,
     /// A listing begins with an empty page, as EC2's may.
     pub empty_first_page: bool,
+    pub machines: Option<Arc<dyn Machines>>,
     latest: HashMap<Map, String>,
     remembered: HashMap<Map, String>,
     requests: Vec<Map>,
@@ -108,6 +116,8 @@ pub struct Ec2 {
     region: &'static str,
     url: String,
     faults: Arc<Mutex<Faults>>,
+    /// Held during an attach or a detach.
+    change: Arc<tokio::sync::Mutex<()>>,
 }
 
 impl Ec2 {
@@ -124,6 +134,7 @@ impl Ec2 {
             region,
             url: format!("http://{}", listener.local_addr()?),
             faults: Arc::default(),
+            change: Arc::default(),
         };
         let proxy = |State(ec2): State<Self>, Form(form): Form<Map>| async move {
             // A task of its own, as EC2 does not stop when its caller hangs up.
@@ -138,9 +149,12 @@ impl Ec2 {
         Ok(ec2)
     }
 
-    /// It runs only the controller, unless `args` names a node.
-    pub fn driver(&self, args: &[&str]) -> Result<Launch> {
-        driver(&self.url, self.region, args)
+    pub fn url(&self) -> &str {
+        &self.url
+    }
+
+    pub fn region(&self) -> &str {
+        self.region
     }
 
     pub fn faults(&self) -> MutexGuard<'_, Faults> {
@@ -148,10 +162,7 @@ impl Ec2 {
     }
 
     pub fn refuse(&self, action: &'static str, status: u16, code: &str, message: &str) {
-        let xml = format!(
-            "<Response><Errors><Error><Code>{code}</Code><Message>{message}</Message></Error></Errors></Response>"
-        );
-        self.answer(action, status, &xml);
+        self.answer(action, status, &error(code, message));
     }
 
     pub fn answer(&self, action: &'static str, status: u16, body: &str) {
@@ -209,16 +220,42 @@ impl Ec2 {
 
     pub async fn direct(&self, action: &str, fields: &[(&str, &str)]) -> Result<String> {
         let form = [&[("Action", action), ("Version", "2016-11-15")], fields].concat();
-        let (status, xml) = self
-            .moto
-            .send(&format!("{}/ec2", self.region), &form)
-            .await?;
+        let form = form.iter().map(|&(key, value)| (key.into(), value.into()));
+        let (status, xml) = self.carry_out(&form.collect()).await?;
         ensure!(status.is_success(), "{xml}");
         Ok(xml)
     }
 
+    /// Passes a request to moto, and an attach or a detach to the machines as well.
+    async fn carry_out(&self, form: &Map) -> Result<(StatusCode, String)> {
+        let scope = format!("{}/ec2", self.region);
+        let machines = self.faults().machines.clone();
+        let (Some(instance), Some(volume)) = (form.get("InstanceId"), form.get("VolumeId")) else {
+            return self.moto.send(&scope, form).await;
+        };
+        let _change = self.change.lock().await;
+        let holder = Box::pin(self.attachment(volume)).await.ok().flatten();
+        let is_attach = form["Action"] == "AttachVolume";
+        match (holder, &machines) {
+            // moto would attach it a second time.
+            (Some(_), _) if is_attach => {
+                return Ok((StatusCode::BAD_REQUEST, error("VolumeInUse", volume)));
+            }
+            (Some((holder, _)), Some(machines)) if holder == *instance => {
+                tokio::task::block_in_place(|| machines.unplug(instance, volume));
+            }
+            _ => {}
+        }
+        let (status, xml) = self.moto.send(&scope, form).await?;
+        if let Some(machines) = machines.filter(|_| is_attach && status.is_success()) {
+            let serial = volume.replace('-', "");
+            tokio::task::block_in_place(|| machines.plug(instance, volume, &serial));
+        }
+        Ok((status, xml))
+    }
+
     async fn relay(&self, mut form: Map) -> Result<(StatusCode, String)> {
-        let action = form["Action"].clone();
+        let action = form.get("Action").context("no Action")?.clone();
         let (canned, delay) = {
             let mut faults = self.faults();
             faults.requests.push(form.clone());
@@ -251,11 +288,11 @@ impl Ec2 {
         }
         if action == "AttachVolume" {
             tokio::time::sleep(delay).await;
+            while self.faults().held {
+                tokio::time::sleep(Duration::from_millis(50)).await;
+            }
         }
-        let (status, mut xml) = self
-            .moto
-            .send(&format!("{}/ec2", self.region), &form)
-            .await?;
+        let (status, mut xml) = self.carry_out(&form).await?;
         let mut faults = self.faults();
         if faults.stuck {
             xml = xml.replace("<status>attached<", "<status>attaching<");
@@ -265,33 +302,4 @@ impl Ec2 {
         }
         Ok(canned.map_or((status, xml), |canned| canned.reply))
     }
-}
-
-pub fn driver(url: &str, region: &str, args: &[&str]) -> Result<Launch> {
-    let mut launch = Launch::new(&[
-        "--backend=ebs",
-        "--cloud-endpoint",
-        url,
-        &format!("--zone={region}a"),
-    ])?
-    .with(args);
-    if args.iter().any(|arg| arg.starts_with("--node-")) {
-        let root = launch.dir.join("root");
-        std::fs::create_dir_all(root.join("sys/block"))?;
-        launch = launch.with(&["--host-root", &root.to_string_lossy()]);
-    } else {
-        launch = launch.with(&["--mode=controller"]);
-    }
-    let env = [
-        ("AWS_EC2_METADATA_DISABLED", "true"),
-        // In case a library ever ignores the line above.
-        ("AWS_EC2_METADATA_SERVICE_ENDPOINT", url),
-        ("AWS_REGION", region),
-        ("AWS_ACCESS_KEY_ID", "dummy"),
-        ("AWS_SECRET_ACCESS_KEY", "dummy"),
-    ];
-    launch
-        .env
-        .extend(env.map(|(name, value)| (name.into(), value.into())));
-    Ok(launch)
 }

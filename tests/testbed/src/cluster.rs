@@ -25,6 +25,8 @@ pub struct Options {
     pub audit: bool,
     /// Run the storage controllers, which bind claims and make VolumeAttachments for Pods.
     pub controller_manager: bool,
+    /// The caller runs every controller, so no admission plugin is turned off.
+    pub own_controllers: bool,
     /// More flags for kube-apiserver.
     pub api_server_flags: Vec<String>,
 }
@@ -189,10 +191,12 @@ impl Cluster {
         }
         // The first adds a finalizer that only a controller removes. The second wants accounts
         // that only a controller makes.
-        command.arg(match self.options.controller_manager {
-            true => "--disable-admission-plugins=ServiceAccount",
-            false => "--disable-admission-plugins=StorageObjectInUseProtection,ServiceAccount",
-        });
+        if !self.options.own_controllers {
+            command.arg(match self.options.controller_manager {
+                true => "--disable-admission-plugins=ServiceAccount",
+                false => "--disable-admission-plugins=StorageObjectInUseProtection,ServiceAccount",
+            });
+        }
         if self.options.audit {
             command.args([
                 "--audit-policy-file=audit.json",

@@ -23,6 +23,8 @@ enum Source {
     Pip(&'static str, &'static [&'static str]),
     /// The first of these Debian packages that exists. It is only unpacked, so no service starts.
     Debian(&'static [&'static str]),
+    /// These Debian packages and all that they depend on, unpacked into the root of a system.
+    DebianRoot(&'static [&'static str]),
 }
 
 const PYTHON: &str = "3.13";
@@ -31,6 +33,8 @@ const KUBERNETES: &str = "kubernetes-server=1.34";
 pub const ETCD: Program = Program::new("etcd", "etcd");
 pub const API_SERVER: Program = Program::new("kube-apiserver", KUBERNETES);
 pub const CONTROLLER_MANAGER: Program = Program::new("kube-controller-manager", KUBERNETES);
+pub const SCHEDULER: Program = Program::new("kube-scheduler", KUBERNETES);
+pub const KUBELET: Program = Program::new("kubelet", KUBERNETES);
 pub const KUBECTL: Program = Program::new("kubectl", "kubernetes-client=1.34");
 pub const HELM: Program = Program::new("helm", "kubernetes-helm");
 pub const SHELLCHECK: Program = Program::new("shellcheck", "shellcheck");
@@ -91,6 +95,7 @@ impl Program {
             Source::Conda(package) => package.to_owned(),
             Source::Pip(package, others) => format!("{package}-{}", others.join("-")),
             Source::Debian(_) => name.to_owned(),
+            Source::DebianRoot(packages) => packages.join("+"),
         };
         let prefix = cache.join(folder.replace(['=', '[', ']'], "-"));
         let complete = prefix.join(".complete");
@@ -100,8 +105,9 @@ impl Program {
             lock.lock()?;
             if !complete.exists() {
                 eprintln!("Installing {name} into {}", prefix.display());
-                self.install(&prefix).with_context(|| {
-                    format!("{name} is missing, and cannot be installed: put it on PATH, or in the folder that KUBEBUILDER_ASSETS names")
+                self.install(&prefix).with_context(|| match self.source {
+                    Source::DebianRoot(_) => format!("cannot fetch {name}"),
+                    _ => format!("{name} is missing, and cannot be installed: put it on PATH, or in the folder that KUBEBUILDER_ASSETS names"),
                 })?;
                 File::create(complete)?;
             }
@@ -128,8 +134,28 @@ impl Program {
                 shell.args(["-c", script, "sh"]).args(packages);
                 run(shell.current_dir(prefix)).context("apt may need `apt-get update`")
             }
+            Source::DebianRoot(packages) => {
+                fs::create_dir_all(prefix.join("packages/partial"))?;
+                // With no record of what is installed, apt fetches every dependency. base-files
+                // goes first, as it may link /bin and /lib into /usr.
+                let script = r#"apt-get install --download-only --no-install-recommends -qq \
+                        -o Dir::State::status=/dev/null -o Dir::Cache::archives="$PWD/packages" \
+                        -o Dir::Cache::pkgcache= -o Debug::NoLocking=1 base-files "$@" &&
+                    for package in packages/base-files_*.deb packages/*.deb; do
+                        dpkg-deb --extract "$package" root || exit
+                    done && rm -r packages"#;
+                let mut shell = Command::new("sh");
+                shell.args(["-c", script, "sh"]).args(packages);
+                run(shell.current_dir(prefix)).context("it takes Debian, after `apt-get update`")
+            }
         }
     }
+}
+
+/// A folder with these Debian packages and all that they depend on. None is installed or set up.
+pub fn debian_root(name: &'static str, packages: &'static [&'static str]) -> Result<PathBuf> {
+    let source = Source::DebianRoot(packages);
+    Ok(Program { name, source }.prefix()?.join("root"))
 }
 
 fn conda(prefix: &Path, packages: &[&str]) -> Result<()> {
@@ -143,8 +169,9 @@ fn conda(prefix: &Path, packages: &[&str]) -> Result<()> {
         .args(packages))
 }
 
-fn run(command: &mut Command) -> Result<()> {
-    let output = command.output()?;
+/// Runs a program to its end. If it fails, the error has its complaint.
+pub fn run(command: &mut Command) -> Result<()> {
+    let output = (command.output()).with_context(|| format!("cannot start {command:?}"))?;
     let errors = String::from_utf8_lossy(&output.stderr);
     ensure!(output.status.success(), "{command:?} failed:\n{errors}");
     Ok(())

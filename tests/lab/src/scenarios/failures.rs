@@ -1,0 +1,75 @@
+//! A machine, the driver or a disk goes away without warning.
+
+use anyhow::{Context, Result, ensure};
+
+use crate::lab::Lab;
+use crate::release;
+
+pub async fn power_cut(lab: &Lab) -> Result<()> {
+    let (app, node) = (lab.resident().await?, release::leader(lab).await?.node()?);
+    if app.writing(lab).await?.node != node {
+        app.move_over(lab).await?;
+    }
+    let old = app.writing(lab).await?;
+    let taint = |text| (lab.control_plane).kubectl(&["taint", "node", &node.to_string(), text]);
+    lab.guests.cut_power(node);
+    taint("node.kubernetes.io/out-of-service=nodeshutdown:NoExecute")?;
+    app.await_successor(lab, old, node.other()).await?;
+
+    // The node comes back with the folders of its old mounts, and must take the disk again.
+    lab.guests.power_on(node)?;
+    lab.await_ready(node, lab.cloud.backend().driver()).await?;
+    taint("node.kubernetes.io/out-of-service-")?;
+    app.move_over(lab).await?;
+    release::await_rollout(lab).await
+}
+
+pub async fn killed_driver(lab: &Lab) -> Result<()> {
+    let app = lab.resident().await?;
+    app.writing(lab).await?;
+    let requests = lab.cloud.attach_requests();
+    lab.cloud.hold_attaches();
+    let kill = async {
+        let is_asked = async || Ok(lab.cloud.attach_requests() > requests);
+        lab.until("the driver asks for the attach", is_asked)
+            .await?;
+        let leader = release::leader(lab).await?;
+        let id = leader.driver()["containerID"].as_str();
+        let id = id.and_then(|it| it.strip_prefix("containerd://"));
+        let id = id.context("the driver has no container")?;
+        let script = format!("ctr --namespace k8s.io tasks kill --signal KILL {id}");
+        leader.node()?.run(&script).await?;
+        lab.cloud.release_attaches();
+        lab.until("the driver is restarted", async || {
+            let pod = release::Leader(lab.get(testbed::objects::PODS, leader.name()).await?);
+            Ok(pod.driver()["restartCount"].as_u64() > leader.driver()["restartCount"].as_u64())
+        })
+        .await
+    };
+    tokio::try_join!(app.move_over(lab), kill)?;
+    release::await_rollout(lab).await
+}
+
+pub async fn pulled_disk(lab: &Lab) -> Result<()> {
+    let app = lab.resident().await?;
+    let (old, disk) = (app.writing(lab).await?, app.plugged(lab)?);
+    lab.ledger.book().expect_failure(&app.name);
+    let instance = &lab.guests.instance(disk.node).id;
+    lab.cloud.detach(instance, &app.disk, &disk.label).await?;
+    lab.until("the pod's writes fail", async || {
+        let writer = lab.ledger.book().writer(&app.name);
+        Ok(writer.is_some_and(|it| it.has_failed))
+    })
+    .await?;
+
+    let is_back = async || Ok(app.plugged(lab).ok());
+    let back = lab
+        .wait_for("the sidecar attaches the disk again", is_back)
+        .await?;
+    ensure!(
+        back.node == old.node,
+        "the repair gave the disk to {}",
+        back.node
+    );
+    app.restart(lab, old).await
+}

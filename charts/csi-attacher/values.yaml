@@ -63,6 +63,8 @@ csiDriver:
 monitoring:
   serviceMonitor: false
   prometheusRule: false
+  # Where your operators can read docs/operating.md. Each alert links into it.
+  runbookURL: ""
   # For your Prometheus's selectors.
   labels: {}
 

@@ -13,7 +13,8 @@ use super::{
     paths::{CORE, collection, object},
 };
 use crate::model::{
-    ApiError, Direction, ErrorKind, Event, Reply, Request, Secrets, Seen, Target, Write,
+    ApiError, Direction, ErrorKind, Event, Reply, Request, Secrets, Seen, SubjectKind, Target,
+    Write,
     names::{self, ATTACHMENTS, NODE_ID_ANNOTATION, PVS},
     record::{self, Record},
     volume::SecretRef,
@@ -162,20 +163,21 @@ fn merge(collection: &str, target: &Target, key: &str, finalizer: &str) -> HttpR
 fn write_event(driver: &str, event: &Event) -> HttpRequest {
     let (subject, message, count) = (&event.subject, &event.message, event.count);
     // An object with no namespace has its Events in `default`.
-    let namespace = subject.namespace.as_deref().unwrap_or("default");
+    let namespace = subject.namespace().unwrap_or("default");
     let collection = collection(CORE, Some(namespace), "events");
     let mut body =
         json!({ "message": message, "count": count, "lastTimestamp": seconds(event.last_seen) });
     if event.exists {
         return HttpRequest::patch(object(&collection, &event.name), &body);
     }
-    let (api_version, kind) = match subject.namespace {
-        Some(_) => ("v1", "PersistentVolumeClaim"),
-        None => ("storage.k8s.io/v1", "VolumeAttachment"),
+    let (api_version, kind) = match subject.kind {
+        SubjectKind::Claim(_) => ("v1", "PersistentVolumeClaim"),
+        SubjectKind::Pv => ("v1", "PersistentVolume"),
+        SubjectKind::Attachment => ("storage.k8s.io/v1", "VolumeAttachment"),
     };
     body["metadata"] = json!({ "name": event.name });
     body["involvedObject"] = json!({
-        "apiVersion": api_version, "kind": kind, "namespace": subject.namespace, "name": subject.name, "uid": subject.uid,
+        "apiVersion": api_version, "kind": kind, "namespace": subject.namespace(), "name": subject.name, "uid": subject.uid,
     });
     body["reason"] = format!("{:?}", event.reason).into();
     body["type"] = "Warning".into();

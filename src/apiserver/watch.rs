@@ -8,7 +8,7 @@ use std::time::Duration;
 use futures::stream::{self, BoxStream};
 
 use kube::core::Status;
-use serde::Deserialize;
+use serde::{Deserialize, de::DeserializeOwned};
 use tokio::time::{Instant, sleep};
 use tracing::{debug, info, warn};
 
@@ -31,8 +31,19 @@ const LOG_EVERY: Duration = Duration::from_secs(30);
 
 pub(crate) type Changes<T> = BoxStream<'static, Change<T>>;
 
+/// What can be followed. A bookmark has nothing but its version, so every other field may be absent.
+pub(crate) trait Versioned: DeserializeOwned + Send + 'static {
+    fn version(&self) -> &str;
+}
+
+impl<T: Object> Versioned for T {
+    fn version(&self) -> &str {
+        &self.meta().resource_version
+    }
+}
+
 /// Starts after `pause`. `collection` may carry a query. Dropping the stream ends the watch.
-pub(crate) fn follow<T: Object>(api: Api, collection: String, pause: Duration) -> Changes<T> {
+pub(crate) fn follow<T: Versioned>(api: Api, collection: String, pause: Duration) -> Changes<T> {
     let follower = Follower {
         api,
         collection,
@@ -98,7 +109,7 @@ enum EventKind {
 }
 
 impl Follower {
-    async fn step<T: Object>(&mut self) -> Result<Option<Change<T>>, ApiError> {
+    async fn step<T: Versioned>(&mut self) -> Result<Option<Change<T>>, ApiError> {
         match &mut self.phase {
             Phase::Start => {
                 self.phase = Phase::Listing {
@@ -167,7 +178,7 @@ impl Follower {
                     };
                     return Ok(None);
                 };
-                self.version.clone_from(&object.meta().resource_version);
+                object.version().clone_into(&mut self.version);
                 Ok(match kind {
                     EventKind::Added | EventKind::Modified => Some(Change::Applied(object)),
                     EventKind::Deleted => Some(Change::Deleted(object)),
@@ -227,7 +238,7 @@ struct PageReader {
 
 impl PageReader {
     /// The items that the next chunk completes, or `None` at the page's end.
-    async fn next_items<T: Object>(&mut self) -> Result<Option<Vec<T>>, ApiError> {
+    async fn next_items<T: Versioned>(&mut self) -> Result<Option<Vec<T>>, ApiError> {
         let Some(chunk) = self.stream.next_chunk(self.splitter.held()).await? else {
             return Ok(None);
         };
@@ -249,7 +260,7 @@ struct Lines {
 }
 
 impl Lines {
-    async fn next_event<T: Object>(&mut self) -> Result<Option<Event<T>>, ApiError> {
+    async fn next_event<T: Versioned>(&mut self) -> Result<Option<Event<T>>, ApiError> {
         let mut searched = self.read;
         loop {
             if let Some(offset) = memchr::memchr(b'\n', &self.buffer[searched..]) {
@@ -267,7 +278,7 @@ impl Lines {
     }
 }
 
-fn decode<T: Object>(request: &HttpRequest, line: &[u8]) -> Result<Event<T>, ApiError> {
+fn decode<T: Versioned>(request: &HttpRequest, line: &[u8]) -> Result<Event<T>, ApiError> {
     let event = client::parse::<Event<T>>(request, line);
     if event
         .as_ref()

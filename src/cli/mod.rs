@@ -51,7 +51,7 @@ pub fn cli() -> ExitCode {
     let program = args.next().unwrap_or_else(|| "csi-attacher".into());
     let args: Vec<OsString> = args.collect();
     if is_command(&program, &args) {
-        return command(args);
+        return command(&program, args);
     }
     let config = match Config::from_args(args) {
         Ok(config) => config,
@@ -77,12 +77,16 @@ pub fn cli() -> ExitCode {
 /// A kubectl plugin never runs as the sidecar.
 fn is_command(program: &OsStr, args: &[OsString]) -> bool {
     let name = Path::new(program).file_name().unwrap_or_default();
-    let is_command = |word: &OsString| word == "status" || word == "check";
-    name.as_encoded_bytes().starts_with(b"kubectl-") || args.first().is_some_and(is_command)
+    let is_command = |word: &OsString| {
+        ["status", "check", "completion"]
+            .iter()
+            .any(|it| word == it)
+    };
+    name.as_encoded_bytes().starts_with(b"kubectl") || args.first().is_some_and(is_command)
 }
 
 #[cfg(not(feature = "cli"))]
-fn command(_args: Vec<OsString>) -> ExitCode {
+fn command(_program: &OsStr, _args: Vec<OsString>) -> ExitCode {
     complain("this build has no status or check: it was made without the feature cli");
     ExitCode::from(2)
 }

@@ -63,6 +63,11 @@ impl ConfigBuilder {
         self.set(|given| given.reconcile_sync = nanos(pause))
     }
 
+    /// Whether a volume that a listing leaves out is published again. The default is true.
+    pub fn drift_repair(self, on: bool) -> Self {
+        self.set(|given| given.drift_repair = on)
+    }
+
     /// The page size of a listing. The default, 0, is no limit.
     pub fn max_entries(self, entries: u32) -> Self {
         self.set(|given| given.max_entries = entries.into())

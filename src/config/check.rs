@@ -51,6 +51,7 @@ pub(super) fn check(mut given: Given) -> Result<Config, Refusal> {
             given.reconcile_sync,
             SHORTEST_LISTING_PAUSE,
         ),
+        drift_repair: given.drift_repair,
         max_entries: max_entries.try_into().unwrap_or(i32::MAX),
         old_node_wait: (given.old_node_wait)
             .map(|wait| warnings.duration("old-node-wait", wait, Duration::ZERO)),
@@ -58,10 +59,12 @@ pub(super) fn check(mut given: Given) -> Result<Config, Refusal> {
         max_grpc_log_length: usize::try_from(given.max_grpc_log_length)
             .ok()
             .and_then(NonZeroUsize::new),
-        election: given
+        dry_run: given.dry_run,
+        election: (given
             .leader_election
             .then(|| election(&given))
-            .transpose()?,
+            .transpose()?)
+        .filter(|_| !given.dry_run),
         http: http(&given, &mut warnings)?,
         logging: logging(&given)?,
         default_fstype: given.default_fstype,

@@ -85,6 +85,9 @@ flags! {
         /// Pause between two listings of the driver's volumes, which repair drift.
         "reconcile-sync" <"duration"> = "1m"
             => reconcile_sync: Nanos = last(duration),
+        /// Publish a volume again when a listing leaves it out. With false, that is only logged.
+        "drift-repair" <""> = "true"
+            => drift_repair: bool = last(boolean),
         /// Page size of a listing. 0 is no limit.
         "max-entries" <"number"> = "0"
             => max_entries: i64 = last(integer),
@@ -151,6 +154,9 @@ flags! {
     }
 
     "Other" {
+        /// Only log what would be done: no Lease, no writes, no attach and no detach.
+        "dry-run" <""> = "false"
+            => dry_run: bool = last(boolean),
         /// MutableCSINodeAllocatableCount=false leaves errorCode out of attach errors. Repeats add
         /// up.
         "feature-gates" <"Name=bool,..."> = ""

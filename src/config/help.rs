@@ -1,6 +1,7 @@
 //! The text of `--help`.
 
 use super::flags::{FLAGS, IGNORED};
+use crate::model::text::wrap;
 
 const WIDTH: usize = 80;
 
@@ -11,9 +12,10 @@ Usage:
   csi-attacher [flags]          Run the sidecar
   csi-attacher status [flags]   Show what is waiting, and why
   csi-attacher check [flags]    Check an installation
+  csi-attacher completion SHELL Print a script that completes those two
 
 Flags use Go's syntax: one dash or two, and a value after = or a space. A bool
-takes its value only after =. The two subcommands have their own --help.
+takes its value only after =. The subcommands have their own --help.
 ";
 
 pub(crate) fn help() -> String {
@@ -22,27 +24,16 @@ pub(crate) fn help() -> String {
         text += &format!("\n{}:\n", group[0].group);
         for flag in group {
             text += &match (flag.value, flag.default) {
+                ("", "true") => format!("  --{}  (default true)\n", flag.name),
                 ("", _) => format!("  --{}\n", flag.name),
                 (value, "") => format!("  --{} <{value}>\n", flag.name),
                 (value, default) => format!("  --{} <{value}>  (default {default})\n", flag.name),
             };
-            text += &wrap("      ", flag.help.split(' '));
+            text += &wrap("      ", flag.help, WIDTH);
         }
     }
     text += "\nAccepted with a warning, and without effect:\n";
     let ignored = IGNORED.iter().flat_map(|(names, ..)| *names);
-    text += &wrap("  ", ignored.map(|name| format!("--{name}")));
-    text
-}
-
-fn wrap(indent: &str, words: impl Iterator<Item = impl AsRef<str>>) -> String {
-    let mut lines: Vec<String> = Vec::new();
-    for word in words {
-        let word = word.as_ref();
-        match lines.last_mut() {
-            Some(line) if line.len() + 1 + word.len() <= WIDTH => line.extend([" ", word]),
-            _ => lines.push(format!("{indent}{word}")),
-        }
-    }
-    lines.join("\n") + "\n"
+    let ignored = Vec::from_iter(ignored.map(|name| format!("--{name}")));
+    text + &wrap("  ", &ignored.join(" "), WIDTH)
 }

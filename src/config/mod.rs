@@ -35,12 +35,15 @@ pub struct Config {
     pub(crate) retry_max: Duration,
     pub(crate) resync: Option<Duration>,
     pub(crate) reconcile_sync: Duration,
+    pub(crate) drift_repair: bool,
     pub(crate) max_entries: i32,
     pub(crate) default_fstype: String,
     /// How long a single-node volume waits for its old node. `None` is for ever.
     pub(crate) old_node_wait: Option<Duration>,
     pub(crate) write_error_code: bool,
     pub(crate) max_grpc_log_length: Option<NonZeroUsize>,
+    pub(crate) dry_run: bool,
+    /// A dry run has none.
     pub(crate) election: Option<Election>,
     pub(crate) http: Option<Http>,
     pub(crate) logging: Logging,

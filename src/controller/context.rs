@@ -48,7 +48,7 @@ impl Context {
         Self {
             now: now.instant,
             time_of_day: now.time_of_day,
-            role: Role::new(config.election.as_ref(), capabilities),
+            role: Role::new(&config, capabilities),
             cache: Cache::new(driver),
             handler: handler::for_driver(capabilities),
             requests: Requests::new(config.api_rate, now.instant),
@@ -66,6 +66,12 @@ impl Context {
     pub fn is_listed(&self) -> bool {
         let [attachments, pvs, nodes] = self.cache.listed();
         attachments && ((pvs && nodes) || !self.handler.uses_pvs())
+    }
+
+    /// Whether the driver is there, and its listing tells where each disk is attached.
+    pub fn can_list(&self) -> bool {
+        let driver = self.role.driver();
+        driver.is_some_and(|can| can.list_published && can.publish)
     }
 
     /// Whether nothing is in flight, and no result waits to be stored.

@@ -1,10 +1,10 @@
 //! When the driver's volumes are listed, and how often one attachment is repaired or reported.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use tracing::{debug, warn};
 
-use super::{Context, Effect, Job, Tasks};
+use super::{Context, Effect, Job, Tasks, findings::Findings};
 use crate::{
     handler::{Discrepancy, Remedy, Search},
     model::{EventReason, ListError, Name, Subject},
@@ -20,6 +20,7 @@ pub(super) struct Drift {
     listings: u64,
     /// By uid, for the attachments that the last listing found fault with.
     paces: BTreeMap<Name, Pace>,
+    findings: Findings,
 }
 
 struct Pace {
@@ -29,11 +30,7 @@ struct Pace {
 
 impl Drift {
     pub fn start_listing(&mut self, cx: &mut Context, tasks: &Tasks) {
-        let can_list = cx
-            .role
-            .driver()
-            .is_some_and(|can| can.list_published && can.publish);
-        if !can_list || self.is_listing || cx.role.is_stopping() {
+        if !cx.can_list() || self.is_listing || cx.role.is_stopping() {
             return schedule(cx);
         }
         self.is_listing = true;
@@ -50,6 +47,11 @@ impl Drift {
         }
     }
 
+    /// A standby makes no listing, so it could not tell when they are mended.
+    pub fn forget_findings(&mut self, cx: &mut Context) {
+        self.findings.update(cx, BTreeSet::new());
+    }
+
     pub fn listed(
         &mut self,
         cx: &mut Context,
@@ -64,6 +66,7 @@ impl Drift {
             Ok(search) => search,
             Err(error) => return warn!(err = %error, "The listing broke off, so it shows nothing"),
         };
+        self.findings.update(cx, search.audit(&cx.cache));
         tasks.revisit(cx, search.take_done(), true);
         let discrepancies = search.finish(&cx.cache, |name| tasks.progress(name));
         debug!(missing = discrepancies.len(), "Listed the driver's volumes");
@@ -81,10 +84,15 @@ impl Drift {
                 pace.gap = (2 * pace.gap).min(LONGEST_GAP);
             }
             match &discrepancy.remedy {
-                Remedy::PublishAgain if is_due => {
+                Remedy::PublishAgain if !is_due => {}
+                Remedy::PublishAgain if cx.config.drift_repair => {
                     tasks.start_repair(cx, &discrepancy.name, discrepancy.node_id)
                 }
-                Remedy::PublishAgain => {}
+                Remedy::PublishAgain => warn!(
+                    attachment = &*discrepancy.name,
+                    node_id = &*discrepancy.node_id,
+                    "The driver does not list the volume there, and --drift-repair is off"
+                ),
                 Remedy::OnlyReport(other_id) => {
                     tasks.cancel_repair(&discrepancy.name);
                     if is_due {

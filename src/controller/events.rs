@@ -8,7 +8,9 @@ use std::{
 use tracing::{debug, info};
 
 use super::Now;
-use crate::model::{ApiError, ErrorKind, Event, EventReason, MAX_MESSAGE, Subject, text};
+use crate::model::{
+    ApiError, ErrorKind, Event, EventReason, MAX_MESSAGE, Subject, SubjectKind, text,
+};
 
 /// The least time between two writes of one Event.
 const REPEAT_AFTER: Duration = Duration::from_secs(30);
@@ -127,7 +129,7 @@ impl Events {
         };
         match outcome {
             Ok(()) => series.event.exists = true,
-            Err(error) if error.kind == ErrorKind::Forbidden && key.0.namespace.is_none() => {
+            Err(error) if error.kind == ErrorKind::Forbidden && key.0.namespace().is_none() => {
                 if self.refused_at.replace(now).is_none() {
                     info!(err = %error, "Events are off; grant create and patch on events to see them");
                 }
@@ -162,15 +164,16 @@ impl Events {
     }
 }
 
-/// A PVC may have its attachment's name, and its Event the same time.
+/// A PVC or a PV may have its attachment's name, and its Event the same time.
 fn event_name(subject: &Subject, reason: EventReason, time: jiff::Timestamp) -> String {
-    let (subject, is_claim) = (&subject.name, u8::from(subject.namespace.is_some()));
+    let kind = match subject.kind {
+        SubjectKind::Attachment => 0,
+        SubjectKind::Claim(_) => 1,
+        SubjectKind::Pv => 2,
+    };
+    let subject = &subject.name;
     let stem = subject[..subject.floor_char_boundary(200)].trim_end_matches(['-', '.']);
-    format!(
-        "{stem}.{:x}{}{is_claim}",
-        time.as_nanosecond(),
-        reason as u8
-    )
+    format!("{stem}.{:x}{}{kind}", time.as_nanosecond(), reason as u8)
 }
 
 #[cfg(test)]
@@ -178,11 +181,7 @@ mod tests {
     use super::*;
 
     fn fail(events: &mut Events, name: &str, now: Instant) {
-        let subject = Subject {
-            uid: name.into(),
-            name: name.into(),
-            namespace: None,
-        };
+        let subject = Subject::attachment(&name.into(), &name.into());
         let now = Now {
             instant: now,
             time_of_day: jiff::Timestamp::UNIX_EPOCH,

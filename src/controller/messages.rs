@@ -6,9 +6,11 @@ use std::{
 };
 
 use jiff::Timestamp;
+use strum::VariantArray;
 
+use super::{Split, dry_run::Read};
 use crate::{
-    handler::{Action, PvAction, Search},
+    handler::{Action, Fault, PvAction, Search},
     informer::Ticket,
     model::{
         ApiError, Call, CallError, Capabilities, Change, Direction, ListError, Name,
@@ -61,6 +63,19 @@ pub(crate) enum Effect {
     },
 }
 
+impl Effect {
+    /// Whether it touches the cluster or a disk. A dry run performs no such effect.
+    pub fn changes_something(&self) -> bool {
+        use Request::{GetAttachment, GetPv, GetSecret};
+        match self {
+            Self::Request(_, GetSecret(_) | GetAttachment(_) | GetPv(_)) => false,
+            Self::Request(..) | Self::Call(..) | Self::WantLease(_) | Self::HandOver(_) => true,
+            Self::ListVolumes(_) | Self::CancelListing | Self::Follow(..) => false,
+            Self::Measure(_) | Self::Exit { .. } => false,
+        }
+    }
+}
+
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) enum Kinds {
     Attachments,
@@ -95,9 +110,11 @@ pub(crate) enum Measurement {
     /// How long a step waited for its turn, and how long it took.
     Queued(Queue, Duration),
     Worked(Queue, Duration),
-    /// How long it was since Kubernetes asked.
-    Finished(Direction, Duration),
+    /// Where the time since Kubernetes asked went.
+    Finished(Direction, Split),
     Repaired,
+    /// By [`Fault`]: what the last two listings agree on.
+    Audited([i64; Fault::VARIANTS.len()]),
     Stats(Box<Stats>),
 }
 
@@ -140,6 +157,8 @@ pub(super) enum Sender {
     Task(TaskSent),
     PvTask(PvSent),
     Events,
+    /// A PV's read has a ticket.
+    DryRun(Read, Option<Ticket>),
 }
 
 /// The object may be gone, or be another one, by the time of the reply.

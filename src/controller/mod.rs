@@ -15,13 +15,16 @@
 mod backlog;
 mod context;
 mod drift;
+mod dry_run;
 mod events;
+mod findings;
 mod lists;
 mod messages;
 mod pv_tasks;
 mod report;
 mod retry;
 mod role;
+mod stopwatch;
 mod task;
 mod tasks;
 #[cfg(test)]
@@ -34,17 +37,21 @@ use std::{
 
 use tracing::info;
 
-pub(crate) use self::messages::{
-    Called, Effect, Health, Input, Kinds, Lease, Measurement, Now, Queue, Sent, Stats, Term,
-};
 use self::{
     backlog::Backlog,
     context::{Context, Job},
     drift::Drift,
+    dry_run::DryRun,
     lists::Lists,
     messages::Sender,
     role::{Role, State},
     tasks::Tasks,
+};
+pub(crate) use self::{
+    messages::{
+        Called, Effect, Health, Input, Kinds, Lease, Measurement, Now, Queue, Sent, Stats, Term,
+    },
+    stopwatch::{Spent, Split},
 };
 use crate::{
     config::Config,
@@ -64,6 +71,7 @@ pub(crate) struct Controller {
     drift: Drift,
     lists: Lists,
     backlog: Backlog,
+    dry_run: Option<DryRun>,
     was_frozen: bool,
     /// Whether all that follows from the inputs so far has been done.
     settled: bool,
@@ -77,6 +85,7 @@ impl Controller {
             drift: Drift::default(),
             lists: Lists::new(&mut cx),
             backlog: Backlog::new(now.instant),
+            dry_run: cx.config.dry_run.then(|| DryRun::new(now.instant)),
             was_frozen: false,
             settled: false,
             cx,
@@ -101,7 +110,10 @@ impl Controller {
                 self.react();
                 self.tasks.advance(&mut self.cx, &name);
             }
-            Input::Listing(search) => self.drift.listed(cx, &mut self.tasks, search),
+            Input::Listing(search) => match &mut self.dry_run {
+                Some(dry_run) => dry_run.listed(cx, search),
+                None => self.drift.listed(cx, &mut self.tasks, search),
+            },
             Input::Driver(capabilities) => self.driver_changed(capabilities),
             Input::Lease(lease) => {
                 if cx.role.lease_changed(lease) {
@@ -170,6 +182,11 @@ impl Controller {
                 cx.events.written(reply.map(drop), cx.now);
                 cx.schedule_events();
             }
+            Sender::DryRun(read, ticket) => {
+                if let Some(dry_run) = &mut self.dry_run {
+                    dry_run.replied(cx, (read, ticket), reply);
+                }
+            }
         }
     }
 
@@ -224,6 +241,7 @@ impl Controller {
                 tracing::warn!("The driver stays away; giving up the Lease");
                 cx.hand_over();
                 self.tasks.drop_all(cx);
+                self.drift.forget_findings(cx);
             }
             _ => {}
         }
@@ -247,6 +265,9 @@ impl Controller {
     /// Starts all that has its time and its turn.
     fn dispatch(&mut self) {
         let (cx, tasks) = (&mut self.cx, &mut self.tasks);
+        if let Some(dry_run) = &mut self.dry_run {
+            dry_run.dispatch(cx);
+        }
         if !cx.role.is_working() {
             return;
         }

@@ -9,7 +9,7 @@ use tracing::{info, warn};
 
 use super::{Effect, Health, Lease, Term};
 use crate::{
-    config,
+    config::Config,
     model::{CallError, Capabilities},
 };
 
@@ -20,8 +20,9 @@ const SAME_SHUTDOWN: Duration = Duration::from_secs(5);
 
 pub(super) struct Role {
     state: State,
-    /// `None` for a replica that always leads.
+    /// `None` for a replica that always leads or, in a dry run, never.
     election: Option<Election>,
+    is_dry_run: bool,
     driver: Driver,
     has_listed: bool,
     stopping_since: Option<Instant>,
@@ -50,9 +51,14 @@ enum Driver {
 }
 
 impl Role {
-    pub fn new(election: Option<&config::Election>, capabilities: Capabilities) -> Self {
+    pub fn new(config: &Config, capabilities: Capabilities) -> Self {
+        let election = config.election.as_ref();
         Self {
-            state: election.map_or(State::Paused, |_| State::Standby),
+            state: match election.is_some() || config.dry_run {
+                true => State::Standby,
+                false => State::Paused,
+            },
+            is_dry_run: config.dry_run,
             election: election.map(|election| Election {
                 lease: Lease::default(),
                 wanted: false,
@@ -119,7 +125,7 @@ impl Role {
             _ => !(is_quiet && self.step_down_at().is_some_and(|at| at <= now)),
         };
         let Some(election) = &mut self.election else {
-            return Some(Term::default());
+            return (!self.is_dry_run).then(Term::default);
         };
         if std::mem::replace(&mut election.wanted, wanted) != wanted {
             // What was known at the end of one term says nothing of the next.

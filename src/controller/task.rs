@@ -13,7 +13,9 @@ use std::time::{Duration, Instant};
 
 use tracing::{debug, info, warn};
 
-use super::{Context, Job, Measurement, Queue, report::ErrorReport, retry::Retry};
+use super::{
+    Context, Job, Measurement, Queue, report::ErrorReport, retry::Retry, stopwatch::Stopwatch,
+};
 use crate::{
     handler::{Action, Failure, Progress, Step},
     model::{
@@ -27,6 +29,8 @@ use crate::{
 pub(super) struct Task {
     name: Name,
     pub uid: Name,
+    /// For the log, since the attachment is gone by the end of a detach.
+    pv: Option<Name>,
     pub lane: Lane,
     pub progress: Progress,
     pub phase: Phase,
@@ -36,8 +40,7 @@ pub(super) struct Task {
     pub report: ErrorReport,
     /// The cache may be behind, so the attachment is read again before the next step.
     pub is_stale: bool,
-    /// When this process first saw it, and how long it had waited by then.
-    first_seen: (Instant, Duration),
+    stopwatch: Stopwatch,
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -90,6 +93,7 @@ impl Task {
         Self {
             name: name.clone(),
             uid: attachment.uid.clone(),
+            pv: attachment.pv_name().cloned(),
             lane: Lane {
                 node: attachment.node.clone(),
                 direction: attachment.direction(),
@@ -100,13 +104,18 @@ impl Task {
             retry: Retry::new(&cx.config),
             report: ErrorReport::default(),
             is_stale: false,
-            first_seen: (cx.now, Duration::from_secs(waited.unwrap_or(0))),
+            stopwatch: Stopwatch::new(cx.now, Duration::from_secs(waited.unwrap_or(0))),
         }
     }
 
     /// Since Kubernetes asked.
     pub fn age(&self, now: Instant) -> Duration {
-        self.first_seen.1 + (now - self.first_seen.0)
+        self.stopwatch.split(now).iter().sum()
+    }
+
+    /// Call it once the task has settled into a new state.
+    pub fn note_wait(&mut self, now: Instant) {
+        self.stopwatch.switch(self.wait_reason(), now);
     }
 
     pub fn wait_reason(&self) -> WaitReason {
@@ -205,6 +214,7 @@ impl Task {
         let is_call = matches!(action, Action::Call(_));
         let pool = if is_call { Pool::Calls } else { Pool::Requests };
         self.phase.start(cx, Queue::Attachments, pool);
+        self.note_wait(cx.now);
         cx.steps += 1;
         self.step = cx.steps;
         self.retry.count_step();
@@ -328,9 +338,9 @@ impl Task {
             Direction::Attach => ("Attach failed", EventReason::AttachFailed, failure.code),
             Direction::Detach => ("Detach failed", EventReason::DetachFailed, None),
         };
-        let (volume, duration) = (self.handle(cx), self.age(cx.now).as_secs_f64());
+        let (volume, duration) = (self.handle(cx), seconds(self.age(cx.now)));
         warn!(
-            attachment = &*self.name, volume, node = &*self.lane.node, duration = %format_args!("{duration:.3}s"),
+            attachment = &*self.name, volume, node = &*self.lane.node, duration,
             retry_in = %format_args!("{:.1}s", delay.as_secs_f64()), err = failure.message, "{outcome}"
         );
         let code = code.filter(|_| cx.config.write_error_code);
@@ -386,24 +396,43 @@ impl Task {
             volume, node, "Published again, since the driver did not list it"
         );
         let message = format!(
-            "the driver did not list volume {volume} on node {node}, so it was published again"
+            "the driver did not list volume {volume} on node {node}, so it was published again; restart a pod that was using it"
         );
         cx.measure(Measurement::Repaired);
         self.record_event(cx, EventReason::DriftRepaired, &message);
     }
 
     pub fn log_success(&self, cx: &mut Context, volume: &str) {
-        let (Lane { node, direction }, age) = (&self.lane, self.age(cx.now));
-        cx.measure(Measurement::Finished(*direction, age));
+        let (Lane { node, direction }, split) = (&self.lane, self.stopwatch.split(cx.now));
+        cx.measure(Measurement::Finished(*direction, split));
         let outcome = match direction {
             Direction::Attach => "Attached",
             Direction::Detach => "Detached",
         };
-        let duration = age.as_secs_f64();
-        info!(attachment = &*self.name, volume, node = &**node, duration = %format_args!("{duration:.3}s"), "{outcome}");
+        let pvc = (self.pv.as_ref()).and_then(|pv| cx.cache.pvs().get(pv)?.claim_name());
+        let [queue, api, driver, backoff, old_node, other] =
+            split.map(|part| (part.as_millis() > 0).then(|| seconds(part)));
+        info!(
+            attachment = &*self.name,
+            volume,
+            node = &**node,
+            pvc,
+            duration = seconds(split.iter().sum()),
+            queue,
+            api,
+            driver,
+            backoff,
+            old_node,
+            other,
+            "{outcome}"
+        );
     }
 
     fn handle<'a>(&self, cx: &'a Context) -> Option<&'a str> {
         cx.cache.attachments().get(&self.name)?.handle.as_deref()
     }
+}
+
+fn seconds(duration: Duration) -> String {
+    format!("{}.{:03}s", duration.as_secs(), duration.subsec_millis())
 }

@@ -252,6 +252,7 @@ impl Tasks {
                 }
             }
         }
+        task.note_wait(cx.now);
     }
 
     /// The step is planned once more, since it may have waited long.

@@ -1,8 +1,8 @@
 //! Compares the attachments with the driver's listing. A listing never detaches anything.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
-use super::Progress;
+use super::{Finding, Progress, audit::Audit};
 use crate::{
     informer::Cache,
     model::{Attachment, Name, NodeId, VolumeHandle, text, volume::listed_handle},
@@ -12,11 +12,11 @@ use crate::{
 const MAX_NODE_ID: usize = 256;
 
 /// The attachments that were attached before a listing began, and so should be in it.
-#[derive(Default)]
 pub(crate) struct Search {
     expected: BTreeMap<VolumeHandle, Vec<Expected>>,
     /// Those whose call has failed, though it may have taken effect.
     failing: BTreeMap<VolumeHandle, Vec<Failing>>,
+    audit: Audit,
 }
 
 struct Failing {
@@ -55,7 +55,11 @@ pub(crate) enum Remedy {
 impl Search {
     /// `progress` gives that of an attachment with something left to do.
     pub fn new<'a>(cache: &Cache, progress: impl Fn(&Name) -> Option<&'a Progress>) -> Self {
-        let mut search = Self::default();
+        let mut search = Self {
+            expected: BTreeMap::new(),
+            failing: BTreeMap::new(),
+            audit: Audit::new(cache),
+        };
         let names = cache.attachments().names();
         for (handle, expected) in names.filter_map(|name| expect(cache, name, progress(name))) {
             search.expected.entry(handle).or_default().push(expected);
@@ -92,13 +96,27 @@ impl Search {
         for failing in self.failing.get_mut(handle).into_iter().flatten() {
             failing.found |= *failing.node_id == *node_id;
         }
+        let (mut is_in_use, mut is_expected) = (false, false);
         for expected in self.expected.get_mut(handle).into_iter().flatten() {
+            is_in_use = true;
             if *expected.node_id == *node_id {
-                expected.found = true;
+                (expected.found, is_expected) = (true, true);
             } else if expected.elsewhere.is_none() && !node_id.is_empty() {
                 expected.elsewhere = Some(text::cut(node_id.into(), MAX_NODE_ID));
             }
         }
+        if !is_expected {
+            self.audit.saw(handle, node_id, is_in_use);
+        }
+    }
+
+    /// After a whole listing: what it shows that no attachment asked for.
+    pub fn audit(&self, cache: &Cache) -> BTreeSet<Finding> {
+        let found = self.expected.iter().map(|(handle, all)| {
+            let found = all.iter().filter(|it| it.found);
+            (handle, found.map(|it| &it.node_id).collect())
+        });
+        self.audit.finish(cache, found)
     }
 
     /// After a whole listing: the attachments that it does not bear out.
@@ -161,7 +179,7 @@ fn expect(
     Some((handle, expected))
 }
 
-fn as_listed(cache: &Cache, attachment: &Attachment) -> Option<(VolumeHandle, NodeId)> {
+pub(super) fn as_listed(cache: &Cache, attachment: &Attachment) -> Option<(VolumeHandle, NodeId)> {
     let node_id = cache.nodes().get(&attachment.node)?;
     let handle = listed_handle(cache.driver(), attachment.handle.as_ref()?, node_id).ok()?;
     Some((handle.into(), node_id.clone()))

@@ -16,8 +16,10 @@
 //! | `csi/pv.rs` | When a PV gets our finalizer, and when it loses it |
 //! | `progress.rs` | What the driver's answer means |
 //! | `old_node.rs` | Whether another attachment is worth waiting for |
-//! | `listing.rs` | What the driver's listing shows to be wrong |
+//! | `listing.rs` | Which attachments the driver's listing does not bear out |
+//! | `audit.rs` | What else it shows to be wrong, which is only reported |
 
+mod audit;
 mod csi;
 mod listing;
 mod old_node;
@@ -26,6 +28,7 @@ mod step;
 mod trivial;
 
 pub(crate) use self::{
+    audit::{Fault, Finding},
     listing::{Discrepancy, Remedy, Search},
     old_node::Lesson,
     progress::Progress,

@@ -25,7 +25,7 @@ pub(crate) struct Progress {
     /// With no record, a restore of etcd can change which disk the attachment stands for.
     pub(super) unpublished: BTreeMap<(VolumeHandle, NodeId), Result<(), CallError>>,
     /// The API server refused an inherited attachment its record, which a detach can do without.
-    pub(super) record_refused: bool,
+    pub record_refused: bool,
     /// The disk, once the removal of the finalizer has been sent.
     pub(super) detached: Option<VolumeHandle>,
 }

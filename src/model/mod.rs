@@ -35,7 +35,7 @@ pub(crate) use self::{
     pv::{Pv, Unusable},
     request::{
         Event, EventReason, MAX_MESSAGE, MAX_PUBLISH_CONTEXT, Reply, Request, StatusError, Subject,
-        Target, Write,
+        SubjectKind, Target, Write,
     },
     wait::{Peer, Wait, WaitReason},
     wire::Change,

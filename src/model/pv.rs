@@ -5,7 +5,7 @@ use std::sync::Arc;
 use jiff::Timestamp;
 
 use super::{
-    Subject,
+    Subject, SubjectKind,
     volume::{CsiVolume, Sharing, VolumeError, VolumeSpec},
     wire::{self, Meta},
 };
@@ -71,13 +71,18 @@ impl Pv {
         }
     }
 
+    /// As `namespace/name`.
+    pub fn claim_name(&self) -> Option<&str> {
+        Some(self.claim.as_ref()?.rsplit_once('/')?.0)
+    }
+
     pub fn claim(&self) -> Option<Subject> {
         let (namespace, rest) = self.claim.as_ref()?.split_once('/')?;
         let (name, uid) = rest.split_once('/')?;
         Some(Subject {
             uid: uid.into(),
             name: name.into(),
-            namespace: Some(namespace.into()),
+            kind: SubjectKind::Claim(namespace.into()),
         })
     }
 

@@ -90,6 +90,8 @@ pub(crate) enum EventReason {
     LongWait,
     DriftRepaired,
     AttachedElsewhere,
+    OnTwoNodes,
+    NoAttachment,
 }
 
 /// The object that an Event is about.
@@ -97,8 +99,15 @@ pub(crate) enum EventReason {
 pub(crate) struct Subject {
     pub uid: Name,
     pub name: Name,
-    /// A PVC has one, a VolumeAttachment none.
-    pub namespace: Option<Name>,
+    pub kind: SubjectKind,
+}
+
+#[derive(Clone, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) enum SubjectKind {
+    Attachment,
+    Pv,
+    /// With its namespace.
+    Claim(Name),
 }
 
 impl Subject {
@@ -106,7 +115,21 @@ impl Subject {
         Self {
             uid: uid.clone(),
             name: name.clone(),
-            namespace: None,
+            kind: SubjectKind::Attachment,
+        }
+    }
+
+    pub fn pv(name: &Name, uid: &Name) -> Self {
+        Self {
+            kind: SubjectKind::Pv,
+            ..Self::attachment(name, uid)
+        }
+    }
+
+    pub fn namespace(&self) -> Option<&str> {
+        match &self.kind {
+            SubjectKind::Claim(namespace) => Some(namespace),
+            SubjectKind::Attachment | SubjectKind::Pv => None,
         }
     }
 }

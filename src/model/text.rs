@@ -30,6 +30,18 @@ pub(crate) fn some_of(names: &[impl AsRef<str>]) -> String {
     }
 }
 
+/// Indented lines of at most `width` characters, broken between words.
+pub(crate) fn wrap(indent: &str, text: &str, width: usize) -> String {
+    let mut lines: Vec<String> = Vec::new();
+    for word in text.split(' ') {
+        match lines.last_mut() {
+            Some(line) if line.len() + 1 + word.len() <= width => line.extend([" ", word]),
+            _ => lines.push(format!("{indent}{word}")),
+        }
+    }
+    lines.join("\n") + "\n"
+}
+
 /// Cuts to at most `limit` bytes at a character boundary, and shows that it did.
 pub(crate) fn cut(mut text: String, limit: usize) -> String {
     const MARK: &str = "...";

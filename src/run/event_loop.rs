@@ -135,6 +135,9 @@ impl EventLoop {
     }
 
     fn perform(&mut self, effect: Effect) {
+        if self.config.dry_run && effect.changes_something() {
+            return;
+        }
         match effect {
             Effect::Request(sent, request) => {
                 let (api, driver) = (

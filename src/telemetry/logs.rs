@@ -31,6 +31,9 @@ const CRATE: &str = "csi_attacher";
 /// How long an exit that must be quick waits for its last lines.
 pub(crate) const BRIEFLY: Duration = Duration::from_millis(500);
 
+/// Waking the writer costs more than making a line, so in a burst it lets some gather.
+const GATHER: Duration = Duration::from_millis(25);
+
 static QUEUE: LazyLock<Queue> = LazyLock::new(Queue::default);
 
 /// Installs the process's subscriber, unless it has one. Call [`flush`] before the exit.
@@ -38,6 +41,7 @@ pub(crate) fn init(config: &Logging) -> io::Result<()> {
     thread::Builder::new().name("logs".into()).spawn(|| {
         loop {
             QUEUE.write_to(&mut io::stderr());
+            thread::sleep(GATHER);
         }
     })?;
     let report = panic::take_hook();

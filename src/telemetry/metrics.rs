@@ -3,13 +3,15 @@
 use std::{cell::RefCell, time::Duration};
 
 use prometheus::{
-    Gauge, GaugeVec, Histogram, HistogramOpts, HistogramVec, IntCounter, IntCounterVec, IntGauge,
-    IntGaugeVec, Opts, Registry, Result, TextEncoder,
+    Counter, CounterVec, Gauge, GaugeVec, Histogram, HistogramOpts, HistogramVec, IntCounter,
+    IntCounterVec, IntGauge, IntGaugeVec, Opts, Registry, Result, TextEncoder,
     core::{Collector, Desc},
 };
+use strum::VariantArray;
 
 use crate::{
-    controller::{Health, Measurement, Stats},
+    controller::{Health, Measurement, Spent, Stats},
+    handler::Fault,
     model::{Direction, volume::has_in_tree_plugin},
     workqueue::LimitReason,
 };
@@ -32,6 +34,10 @@ pub(crate) struct Metrics {
     pub lease_slow_renewals: IntCounter,
     /// By direction.
     durations: [Histogram; 2],
+    /// By direction, then by cause.
+    time_spent: [Vec<Counter>; 2],
+    /// By fault.
+    findings: Vec<IntGauge>,
     backlog: IntGaugeVec,
     oldest_wait: GaugeVec,
     call_limit: IntGauge,
@@ -176,7 +182,26 @@ impl Metrics {
             "Renewals that needed a GET",
             &["name"],
         )?;
+        let time_spent = Opts::new(
+            "csi_attacher_time_spent_seconds_total",
+            "The durations of finished attaches and detaches, split by cause",
+        );
+        let time_spent = new.add(CounterVec::new(time_spent, &["direction", "cause"]))?;
+        let findings = new.gauges(
+            "csi_attacher_audit_findings",
+            "What the driver's last two listings agree is wrong",
+            &["finding"],
+        )?;
         Ok(Self {
+            time_spent: Direction::BOTH.map(|direction| {
+                let of = |spent: &Spent| {
+                    time_spent.with_label_values(&[direction.label(), spent.into()])
+                };
+                Spent::VARIANTS.iter().map(of).collect()
+            }),
+            findings: (Fault::VARIANTS.iter())
+                .map(|fault| findings.with_label_values(&[<&str>::from(fault)]))
+                .collect(),
             calls: new.histograms(
                 "csi_sidecar_operations_seconds",
                 "Length of calls to the driver",
@@ -276,8 +301,14 @@ impl Metrics {
             Measurement::Retried(on) => queue(on).retries.inc(),
             Measurement::Queued(on, time) => queue(on).queued.observe(time.as_secs_f64()),
             Measurement::Worked(on, time) => queue(on).worked.observe(time.as_secs_f64()),
-            Measurement::Finished(direction, time) => {
-                self.durations[direction as usize].observe(time.as_secs_f64());
+            Measurement::Finished(direction, split) => {
+                let split = split.map(|part| part.as_secs_f64());
+                self.durations[direction as usize].observe(split.iter().sum());
+                let counters = self.time_spent[direction as usize].iter();
+                counters.zip(split).for_each(|(it, part)| it.inc_by(part));
+            }
+            Measurement::Audited(counts) => {
+                (self.findings.iter().zip(counts)).for_each(|(it, count)| it.set(count));
             }
             Measurement::Repaired => self.drift_repairs.inc(),
             Measurement::Stats(stats) => self.set_gauges(&stats),

@@ -217,6 +217,11 @@ async fn beside_the_driver_it_checks_the_socket_and_its_own_account() -> Result<
         ],
     );
     assert_eq!(w.calls(), [""; 0]);
+    w.driver
+        .list_with(|_, _| Err(mock_driver::Status::permission_denied("not yours")));
+    let ran = check(&address).await?;
+    ran.shows(0, &["drift goes unseen", "not yours"]);
+    assert!(!ran.out.contains("drift is repaired"), "{}", ran.out);
 
     w.inspect(&["check", "--csi-address", &address, "--driver", "other"])
         .await?

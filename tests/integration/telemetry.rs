@@ -272,3 +272,55 @@ async fn text_logs_are_in_klogs_layout_and_grow_with_verbosity() -> Result<()> {
     }
     Ok(())
 }
+
+#[tokio::test]
+async fn the_time_of_an_attach_is_split_by_cause_and_its_claim_is_named() -> Result<()> {
+    let (w, http) = (World::new().await?, Http::new()?);
+    let sidecar = w.start(&[
+        &http.flag(),
+        "--logging-format=json",
+        "--retry-interval-start=1s",
+    ])?;
+    w.node("n1").await?;
+    w.driver.script(async |_, backend| {
+        tokio::time::sleep(std::time::Duration::from_millis(200)).await;
+        match backend.calls().len() {
+            1 => Err(mock_driver::Status::not_found("not yet")),
+            _ => Ok(()),
+        }
+    });
+    let claim = serde_json::json!({"spec": {"claimRef": {"namespace": "shop", "name": "data", "uid": "u"}}});
+    w.attach_with("a", "n1", claim).await?;
+    sidecar.logged(r#""msg":"Attached""#).await?;
+    let log = sidecar.log();
+    let line = log
+        .lines()
+        .find(|line| line.contains(r#""msg":"Attached""#));
+    let line: serde_json::Value = serde_json::from_str(line.unwrap())?;
+    let seconds = |key: &str| {
+        line[key]
+            .as_str()
+            .map_or(0.0, |it| it.trim_end_matches('s').parse::<f64>().unwrap())
+    };
+    let causes = ["queue", "api", "driver", "backoff", "old_node", "other"];
+    assert_eq!(line["pvc"], "shop/data");
+    assert!(
+        seconds("driver") >= 0.4 && seconds("backoff") >= 0.4 && seconds("old_node") == 0.0,
+        "{line}"
+    );
+    assert!(
+        (causes.map(seconds).iter().sum::<f64>() - seconds("duration")).abs() < 0.01,
+        "{line}"
+    );
+    for cause in causes {
+        let labels = [r#"direction="attach""#, &format!("cause=\"{cause}\"")];
+        let counted = http
+            .metric("csi_attacher_time_spent_seconds_total", &labels)
+            .await;
+        assert!(
+            (counted.unwrap() - seconds(cause)).abs() < 0.002,
+            "{cause}: {counted:?}, {line}"
+        );
+    }
+    Ok(())
+}

@@ -20,6 +20,8 @@ async fn the_demo_shows_each_change_and_ctrl_c_leaves_nothing() -> Result<()> {
         "attachError",
         "detachError",
         "gone",
+        "4 stuck, 0 waiting.",
+        "held-by-down-node",
         "export KUBECONFIG=",
     ] {
         demo.logged(line).await?;

@@ -1,6 +1,7 @@
 {{- if .Values.monitoring.prometheusRule }}
 {{- $ours := printf "{namespace=%q,job=%q}" .Release.Namespace (include "csi-attacher.serviceName" .) }}
 {{- $driver := .Values.driver.name }}
+{{- $runbook := .Values.monitoring.runbookURL | default "docs/operating.md" }}
 {{- $labels := printf "namespace: %q, driver: %q" .Release.Namespace $driver -}}
 apiVersion: monitoring.coreos.com/v1
 kind: PrometheusRule
@@ -17,6 +18,7 @@ spec:
           annotations:
             summary: No attacher leads, or none is scraped.
             description: Run `csi-attacher status --driver {{ $driver }}`.
+            runbook_url: {{ print $runbook "#csiattachernoleader" | quote }}
         - alert: CSIAttacherStuck
           expr: max by (direction) (csi_attacher_oldest_wait_seconds{{ $ours }}) > 300
           for: 1m
@@ -24,6 +26,7 @@ spec:
           annotations:
             summary: A volume has waited over 5 minutes to {{ "{{ $labels.direction }}" }}.
             description: Run `csi-attacher status --driver {{ $driver }}`.
+            runbook_url: {{ print $runbook "#csiattacherstuck" | quote }}
         - alert: CSIAttacherDriverAway
           expr: min by (pod) (csi_attacher_driver_ready{{ $ours }}) == 0
           for: 5m
@@ -31,6 +34,7 @@ spec:
           annotations:
             summary: The driver in {{ "{{ $labels.pod }}" }} does not answer.
             description: Read the log of that pod's driver container.
+            runbook_url: {{ print $runbook "#csiattacherdriveraway" | quote }}
         - alert: CSIAttacherHeldByFlag
           expr: max by (flag) (csi_attacher_flag_bottleneck{{ $ours }}) == 1
           for: 15m
@@ -38,10 +42,28 @@ spec:
           annotations:
             summary: Work waits for the cap set by --{{ "{{ $labels.flag }}" }}.
             description: Raise or drop the flag, unless it protects something.
+            runbook_url: {{ print $runbook "#csiattacherheldbyflag" | quote }}
         - alert: CSIAttacherDrift
           expr: sum(increase(csi_attacher_drift_repairs_total{{ $ours }}[1h])) > 0
           labels: {severity: info, {{ $labels }}}
           annotations:
             summary: The driver did not list an attached volume, so it was published again.
             description: Find the volume in the Events with reason DriftRepaired.
+            runbook_url: {{ print $runbook "#csiattacherdrift" | quote }}
+        - alert: CSIAttacherOnTwoNodes
+          expr: max by (finding) (csi_attacher_audit_findings{{ replace "}" ",finding=\"two_nodes\"}" $ours }}) > 0
+          for: 5m
+          labels: {severity: critical, {{ $labels }}}
+          annotations:
+            summary: The driver lists a single-node disk on two machines.
+            description: The attacher's log names the volume and the nodes.
+            runbook_url: {{ print $runbook "#csiattacherontwonodes" | quote }}
+        - alert: CSIAttacherNoAttachment
+          expr: max by (finding) (csi_attacher_audit_findings{{ replace "}" ",finding=\"no_attachment\"}" $ours }}) > 0
+          for: 15m
+          labels: {severity: warning, {{ $labels }}}
+          annotations:
+            summary: The driver lists a disk on a node that has no VolumeAttachment for it.
+            description: The attacher's log names the volume and the node.
+            runbook_url: {{ print $runbook "#csiattachernoattachment" | quote }}
 {{- end }}

@@ -4,6 +4,7 @@ use jiff::Timestamp;
 use serde::Deserialize;
 use serde_json::Value;
 
+use super::listed::Listed;
 use crate::model::{names, wire};
 
 #[derive(Deserialize)]
@@ -19,14 +20,15 @@ pub(super) struct Lease {
 pub(super) struct LeaseMeta {
     pub name: String,
     pub namespace: String,
+    pub resource_version: String,
     managed_fields: Vec<Value>,
 }
 
 impl Lease {
     /// A driver that moved to another namespace leaves its old Lease behind, so the latest counts.
-    pub fn of<'a>(driver: &str, leases: &'a [Self]) -> Option<&'a Self> {
+    pub fn of<'a>(driver: &str, leases: &'a Listed<Self>) -> Option<&'a Self> {
         let name = names::lease(driver);
-        let named = leases.iter().filter(|lease| lease.metadata.name == name);
+        let named = leases.values().filter(|lease| lease.metadata.name == name);
         named.max_by_key(|lease| lease.renewed())
     }
 

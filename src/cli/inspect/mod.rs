@@ -5,17 +5,19 @@
 //! ```
 
 mod check;
+mod completion;
 mod credentials;
 mod lease;
+mod listed;
 mod objects;
 mod output;
 mod reader;
 mod status;
 
-use std::ffi::OsString;
+use std::ffi::{OsStr, OsString};
 use std::process::ExitCode;
 
-use clap::Parser;
+use clap::{CommandFactory, Parser};
 
 use self::output::Verdict;
 use super::process::block_on;
@@ -33,14 +35,24 @@ enum Command {
     /// Check what an attacher needs, and print the fix for each failure
     #[command(after_help = EXIT_CODES)]
     Check(check::Args),
+    /// Print a script that completes these commands in a shell
+    Completion { shell: clap_complete::Shell },
 }
 
 /// `args` follow the program's name.
-pub(crate) fn main(args: Vec<OsString>) -> ExitCode {
+pub(crate) fn main(program: &OsStr, args: Vec<OsString>) -> ExitCode {
+    if completion::is_kubectls_hook(program) {
+        return exit(completion::for_kubectl(Command::command(), &args));
+    }
     let verdict = match Command::parse_from(["csi-attacher".into()].into_iter().chain(args)) {
         Command::Status(args) => block_on(status::run(args)),
         Command::Check(args) => block_on(check::run(args)),
+        Command::Completion { shell } => completion::script(Command::command(), shell),
     };
+    exit(verdict)
+}
+
+fn exit(verdict: anyhow::Result<Verdict>) -> ExitCode {
     let verdict = verdict.inspect_err(output::complain);
     ExitCode::from(verdict.unwrap_or(Verdict::CouldNotRun) as u8)
 }

@@ -5,10 +5,16 @@ use std::fmt::Write;
 use jiff::SignedDuration;
 use serde::Serialize;
 
-use crate::{cli::process, model::text::is_unsafe};
+use crate::{
+    cli::process,
+    model::text::{is_unsafe, wrap},
+};
 
 /// Of the JSON output. New fields and new causes do not raise it.
 pub(super) const FORMAT_VERSION: u32 = 1;
+
+/// Text is wrapped here. A command is not, so that it can be pasted.
+pub(super) const COLUMNS: usize = 120;
 
 #[derive(Clone, Copy, clap::ValueEnum)]
 pub(super) enum Format {
@@ -87,26 +93,26 @@ pub(super) fn age(age: SignedDuration) -> String {
     }
 }
 
-/// Aligned columns. The last is not padded, so it may be long.
-pub(super) fn table<const N: usize>(heading: [&str; N], rows: Vec<[String; N]>) -> String {
-    let rows = rows.into_iter().map(|row| row.map(|cell| printable(&cell)));
-    let rows = Vec::from_iter([heading.map(String::from)].into_iter().chain(rows));
+/// A line for each row, in aligned columns. The last is not padded, so it may be long.
+pub(super) fn table(heading: &[&str], rows: impl IntoIterator<Item = Vec<String>>) -> Vec<String> {
+    let heading = Vec::from_iter(heading.iter().map(ToString::to_string));
+    let columns = 0..heading.len();
+    let cells = |row: Vec<String>| Vec::from_iter(row.iter().map(|cell| printable(cell)));
+    let rows = Vec::from_iter([heading].into_iter().chain(rows).map(cells));
     let width = |column: usize| rows.iter().map(|row| row[column].chars().count()).max();
-    let widths: [usize; N] = std::array::from_fn(|column| width(column).unwrap_or(0));
-    let mut out = String::new();
-    for row in &rows {
-        for (cell, width) in row.iter().zip(widths).take(N - 1) {
-            out.push_str(cell);
-            out.push_str(&" ".repeat(width + 2 - cell.chars().count()));
-        }
-        out.push_str(&row[N - 1]);
-        out.push('\n');
-    }
-    out
+    let widths = Vec::from_iter(columns.filter_map(width));
+    let line = |row: &Vec<String>| {
+        let padded = |(cell, width): (&String, &usize)| {
+            format!("{cell}{}", " ".repeat(width + 2 - cell.chars().count()))
+        };
+        let line: String = row.iter().zip(&widths).map(padded).collect();
+        format!("{}\n", line.trim_end())
+    };
+    rows.iter().map(line).collect()
 }
 
 /// One thing that the operator should do.
-#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize)]
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
 pub(super) struct Advice {
     pub text: String,
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -132,7 +138,7 @@ impl Advice {
     }
 
     pub fn render(&self, indent: &str, out: &mut String) {
-        let _ = writeln!(out, "{indent}{}", printable(&self.text));
+        *out += &wrap(indent, &printable(&self.text), COLUMNS);
         if let Some(command) = &self.command {
             let _ = writeln!(out, "{indent}  {}", printable(command));
         }

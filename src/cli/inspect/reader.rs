@@ -1,6 +1,6 @@
 //! Reads from the API server, and keeps a list of what it could not read.
 
-use std::collections::HashMap;
+use std::cell::RefCell;
 use std::fmt;
 use std::time::Duration;
 
@@ -12,12 +12,12 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 use tower::ServiceExt;
 
-use super::lease::Lease;
+use super::listed::Listed;
 use super::objects::Object;
 use crate::apiserver::client::{Api, HttpRequest, Page};
 use crate::apiserver::paths;
 use crate::apiserver::transport::{self, Transport};
-use crate::model::{ApiError, ErrorKind, names::LEASE_PREFIX};
+use crate::model::{ApiError, ErrorKind};
 
 const PAGE_SIZE: usize = 250;
 const FIRST_CONTACT: Duration = Duration::from_secs(15);
@@ -29,11 +29,11 @@ pub(super) struct Reader {
     config: kube::Config,
     transport: Transport,
     api: Api,
-    gaps: Vec<Gap>,
+    gaps: RefCell<Vec<Gap>>,
 }
 
 /// A read that failed.
-#[derive(Debug, PartialEq, Serialize)]
+#[derive(Clone, Debug, PartialEq, Serialize)]
 pub(super) struct Gap {
     pub verb: &'static str,
     pub resource: &'static str,
@@ -83,7 +83,7 @@ impl Reader {
             config: config.clone(),
             api: Api::new(Transport::new(transport.clone().map_request(without_data))),
             transport,
-            gaps: Vec::new(),
+            gaps: RefCell::default(),
         })
     }
 
@@ -129,7 +129,7 @@ impl Reader {
         self.api.send(request).await
     }
 
-    pub async fn get<T: Object>(&mut self, namespace: Option<&str>, name: &str) -> Lookup<T> {
+    pub async fn get<T: Object>(&self, namespace: Option<&str>, name: &str) -> Lookup<T> {
         let path = paths::object(&paths::collection(T::API, namespace, T::RESOURCE), name);
         match self.send(&HttpRequest::get(path)).await {
             Ok(object) => Lookup::Found(object),
@@ -141,46 +141,52 @@ impl Reader {
         }
     }
 
-    /// The objects that match the field `selector` and `wanted`, a page at a time.
-    pub async fn list<T: Object>(
-        &mut self,
+    pub async fn list<T: Object>(&self, namespace: Option<&str>) -> Option<Listed<T>> {
+        self.select(namespace, ("fieldSelector", T::FIELDS)).await
+    }
+
+    /// The objects that match a selector, which is given with the name of its parameter.
+    pub async fn select<T: Object>(
+        &self,
         namespace: Option<&str>,
-        selector: &str,
-        wanted: impl Fn(&T) -> bool,
-    ) -> Option<Vec<T>> {
+        (parameter, selector): (&str, &str),
+    ) -> Option<Listed<T>> {
         let path = paths::collection(T::API, namespace, T::RESOURCE);
-        let path = paths::with_query(&path, "fieldSelector", selector);
-        let (mut objects, mut token) = (Vec::new(), String::new());
+        let path = paths::with_query(&path, parameter, selector);
+        let (mut listed, mut token) = (Listed::new(path.clone()), String::new());
         loop {
             let request = HttpRequest::page(&path, PAGE_SIZE, &token);
             let page: Page<T> = (self.send(&request).await)
                 .map_err(|error| self.note(T::RESOURCE, namespace, error))
                 .ok()?;
-            objects.extend(page.items.into_iter().flatten().filter(&wanted));
+            listed.add(page.items.into_iter().flatten());
             token = page.metadata.token;
             if token.is_empty() {
-                return Some(objects);
+                return Some(listed);
             }
         }
     }
 
-    pub async fn by_name<T: Object>(&mut self) -> Option<HashMap<String, T>> {
-        let objects = self.list(None, "", |_| true).await?.into_iter();
-        Some(objects.map(|it: T| (it.name().to_owned(), it)).collect())
+    pub async fn keep_up<T: Object>(&self, listed: &mut Option<Listed<T>>) -> Result<()> {
+        match listed {
+            Some(listed) => listed.keep_up(&self.api).await,
+            None => Ok(()),
+        }
     }
 
-    pub async fn attacher_leases(&mut self) -> Option<Vec<Lease>> {
-        // That namespace has a Lease for every node.
-        let selector = "metadata.namespace!=kube-node-lease";
-        let wanted = |lease: &Lease| lease.name().starts_with(LEASE_PREFIX);
-        self.list(None, selector, wanted).await
+    /// For what not everyone may read, and what a report can do without: a failure leaves no gap.
+    pub async fn quietly<T>(&self, read: impl Future<Output = T>) -> T {
+        let before = self.gaps.take();
+        let outcome = read.await;
+        self.gaps.replace(before);
+        outcome
     }
 
-    pub fn take_gaps(&mut self) -> Vec<Gap> {
-        std::mem::take(&mut self.gaps)
+    pub fn take_gaps(&self) -> Vec<Gap> {
+        self.gaps.take()
     }
 
-    fn note(&mut self, resource: &'static str, namespace: Option<&str>, error: ApiError) {
+    fn note(&self, resource: &'static str, namespace: Option<&str>, error: ApiError) {
         let gap = Gap {
             verb: error.verb,
             resource,
@@ -188,9 +194,9 @@ impl Reader {
             forbidden: error.kind == ErrorKind::Forbidden,
             error: error.detail,
         };
-        let text = gap.to_string();
-        if self.gaps.iter().all(|known| known.to_string() != text) {
-            self.gaps.push(gap);
+        let (text, mut gaps) = (gap.to_string(), self.gaps.borrow_mut());
+        if gaps.iter().all(|known| known.to_string() != text) {
+            gaps.push(gap);
         }
     }
 }

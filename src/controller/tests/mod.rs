@@ -270,3 +270,53 @@ fn a_call_that_outlasts_the_drain_leaves_the_lease_to_expire() {
     rig.wait(20);
     assert_eq!(rig.take(), ["Exit false"]);
 }
+
+#[test]
+fn with_drift_repair_off_a_lost_disk_is_not_published() {
+    let mut rig = Rig::new(&["--drift-repair=false"]);
+    rig.attached("a", "n1");
+    rig.listing(&[]);
+    assert_eq!(rig.take(), NOTHING);
+}
+
+#[test]
+fn a_finding_needs_two_listings_in_a_row_is_told_once_and_leads_to_no_call() {
+    let mut rig = attached();
+    for (node_ids, expected) in [
+        (&["m1", "m2"][..], &[][..]),
+        (&["m1", "another cluster's"], &[]),
+        (&["m1", "m2"], &[]),
+        (&["m1", "m2"], &["Event OnTwoNodes"; 2]),
+        (&["m1", "m2"], &[]),
+    ] {
+        rig.listing(node_ids);
+        rig.wait(1);
+        assert_eq!(rig.take(), expected);
+    }
+}
+
+#[test]
+fn a_disk_that_no_attachment_names_is_told_on_its_pv_and_left_attached() {
+    let mut rig = Rig::new(&[]);
+    rig.listing(&["m2"]);
+    rig.listing(&["m2"]);
+    assert_eq!(rig.take(), ["Event NoAttachment"]);
+}
+
+#[test]
+fn a_dry_run_asks_for_nothing_but_reads() {
+    let mut rig = Rig::new(&["--dry-run", "--leader-election"]);
+    rig.pv("vol", Some("key"));
+    rig.attachment("a", "n1", json!({}));
+    rig.attachment("b", "n2", json!({"finalizers": [FINALIZER]}));
+    rig.delete("b");
+    for _ in 0..3 {
+        rig.listing(&["m1", "m2"]);
+        rig.reply();
+    }
+    let sent = rig.take();
+    assert!(
+        sent.iter().all(|it| it.starts_with("Get")) && !sent.is_empty(),
+        "{sent:?}"
+    );
+}

@@ -41,7 +41,7 @@ pub(crate) struct CsiVolume {
     pub migrated: bool,
 }
 
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub(crate) struct SecretRef {
     pub namespace: String,
     pub name: String,

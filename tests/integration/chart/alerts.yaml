@@ -16,6 +16,7 @@ tests:
             exp_annotations:
               summary: No attacher leads, or none is scraped.
               description: Run `csi-attacher status --driver a.example.com`.
+              runbook_url: docs/operating.md#csiattachernoleader
 
   - name: two standbys are no leader, whatever other releases have
     interval: 1m
@@ -51,6 +52,7 @@ tests:
             exp_annotations:
               summary: A volume has waited over 5 minutes to detach.
               description: Run `csi-attacher status --driver a.example.com`.
+              runbook_url: docs/operating.md#csiattacherstuck
 
   - name: a driver that stays away names its pod
     interval: 1m
@@ -65,6 +67,7 @@ tests:
             exp_annotations:
               summary: The driver in b does not answer.
               description: Read the log of that pod's driver container.
+              runbook_url: docs/operating.md#csiattacherdriveraway
 
   - name: a cap that holds work back names its flag
     interval: 1m
@@ -79,6 +82,7 @@ tests:
             exp_annotations:
               summary: Work waits for the cap set by --kube-api-qps.
               description: Raise or drop the flag, unless it protects something.
+              runbook_url: docs/operating.md#csiattacherheldbyflag
 
   - name: a drift repair is reported for an hour
     interval: 1m
@@ -92,4 +96,19 @@ tests:
             exp_annotations:
               summary: The driver did not list an attached volume, so it was published again.
               description: Find the volume in the Events with reason DriftRepaired.
+              runbook_url: docs/operating.md#csiattacherdrift
       - {alertname: CSIAttacherDrift, eval_time: 70m, exp_alerts: []}
+
+  - name: each finding of the audit has its alert, but for a disk that the cluster does not know
+    interval: 1m
+    input_series:
+      - {series: 'csi_attacher_audit_findings{namespace="csi",job="attacher-ours",finding="two_nodes"}', values: 1x8 0x12}
+      - {series: 'csi_attacher_audit_findings{namespace="csi",job="attacher-ours",finding="no_attachment"}', values: 2x20}
+      - {series: 'csi_attacher_audit_findings{namespace="csi",job="attacher-ours",finding="no_pv"}', values: 9x20}
+    promql_expr_test:
+      - expr: count by (alertname) (ALERTS{alertstate="firing",alertname!="CSIAttacherNoLeader"})
+        eval_time: 6m
+        exp_samples: [{labels: '{alertname="CSIAttacherOnTwoNodes"}', value: 1}]
+      - expr: count by (alertname) (ALERTS{alertstate="firing",alertname!="CSIAttacherNoLeader"})
+        eval_time: 16m
+        exp_samples: [{labels: '{alertname="CSIAttacherNoAttachment"}', value: 1}]

@@ -43,6 +43,28 @@ fn the_alerts_pass_their_unit_tests() -> Result<()> {
     Ok(())
 }
 
+#[test]
+fn the_alerts_are_those_of_the_plain_file() -> Result<()> {
+    let objects = monitored(&Helm::offline()?)?;
+    let outline = |spec: &Value| {
+        let alerts = spec["groups"][0]["rules"].as_array().unwrap().iter();
+        Vec::from_iter(alerts.map(|it| {
+            json!([
+                it["alert"],
+                it["for"],
+                it["labels"]["severity"],
+                it["annotations"]["runbook_url"]
+            ])
+        }))
+    };
+    let plain = serde_saphyr::from_str(crate::monitoring::ALERTS)?;
+    assert_eq!(
+        outline(&of_kind(&objects, "PrometheusRule").unwrap()["spec"]),
+        outline(&plain)
+    );
+    Ok(())
+}
+
 #[tokio::test]
 async fn the_monitor_leads_to_every_metric_that_the_alerts_use() -> Result<()> {
     let w = World::new().await?;

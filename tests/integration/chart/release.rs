@@ -196,17 +196,24 @@ async fn the_account_gets_nothing_that_is_switched_off_and_the_reader_can_run_st
     assert!(
         rules
             .iter()
-            .all(|rule| rule["verbs"] == json!(["get", "list"])),
+            .flat_map(|rule| rule["verbs"].as_array().unwrap())
+            .all(|verb| verb == "get" || verb == "list" || verb == "watch"),
         "{rules:?}"
     );
     let as_reader = w.cluster.account_with(&w.name("reader"), rules).await?;
-    // Only a claimed volume that waits makes `status` read all that it can.
     let claim = json!({"namespace": helm.namespace, "name": "a"});
     w.attach_with("a", "n1", json!({"spec": {"claimRef": claim}}))
         .await?;
     let mut status = Command::new(BINARY);
     let status = status
-        .args(["status", "--driver", &w.driver.name(), "--kubeconfig"])
+        .args([
+            "status",
+            "-n",
+            &helm.namespace,
+            "--driver",
+            &w.driver.name(),
+            "--kubeconfig",
+        ])
         .arg(as_reader)
         .output()?;
     let account = format!("system:serviceaccount:default:{}", w.name("reader"));

@@ -40,8 +40,10 @@ impl Ran {
     pub fn shows(&self, code: i32, texts: &[&str]) {
         let all = format!("{}{}", self.out, self.err);
         assert_eq!(self.code, code, "{all}");
+        // Long lines are wrapped.
+        let words = |text: &str| Vec::from_iter(text.split_whitespace()).join(" ");
         for text in texts {
-            assert!(all.contains(text), "no {text:?} in:\n{all}");
+            assert!(words(&all).contains(&words(text)), "no {text:?} in:\n{all}");
         }
     }
 
@@ -81,7 +83,7 @@ pub fn rule(group: &str, resources: &[&str], verbs: &[&str]) -> Value {
     json!({"apiGroups": [group], "resources": resources, "verbs": verbs})
 }
 
-/// What the chart's reader role grants.
+/// The least that gives a whole report.
 pub fn reader_rules() -> Vec<Value> {
     let read = &["get", "list"];
     vec![

@@ -5,6 +5,7 @@ use std::os::unix::fs::symlink;
 use anyhow::Result;
 use futures::future::try_join_all;
 use serde_json::{Value, json};
+use testbed::objects::{EVENTS, PODS};
 use testbed::programs::KUBECTL;
 use testbed::{Process, Sidecar, User};
 
@@ -41,6 +42,34 @@ async fn filters_narrow_the_rows_and_a_mistyped_name_is_an_error() -> Result<()>
         [w.name("b")]
     );
     assert_eq!(pods(&["-n", "kube-system"]).await?.len(), 0);
+    for (kind, name) in [("pod", "b"), ("pvc", "b"), ("pv", "b"), ("nodes", "n2")] {
+        assert_eq!(
+            pods(&[&format!("{kind}/{}", w.name(name))]).await?,
+            [w.name("b")]
+        );
+        w.inspect(&["status", &format!("{kind}/typo")])
+            .await?
+            .shows(2, &["typo"]);
+    }
+    w.patch(PODS, "a", json!({"metadata": {"labels": {"app": "db"}}}))
+        .await?;
+    assert_eq!(pods(&["-l", "app in (db, web)"]).await?, [w.name("a")]);
+    w.inspect(&["status", "-l", "app in db"])
+        .await?
+        .shows(2, &["could not list pods"]);
+    w.inspect(&["status", "-n", "typo"])
+        .await?
+        .shows(2, &["no namespace typo"]);
+    w.inspect(&[
+        "status",
+        "--driver",
+        &driver,
+        "-o",
+        "wide",
+        "--stuck-after=1h",
+    ])
+    .await?
+    .shows(0, &["ATTACHMENT", " csi-"]);
 
     w.inspect(&["status", "--driver", &driver, "--stuck-after", "1h"])
         .await?
@@ -132,20 +161,121 @@ async fn a_list_of_several_pages_is_read_to_its_end() -> Result<()> {
 }
 
 #[tokio::test]
-async fn watch_prints_each_change() -> Result<()> {
+async fn watch_prints_each_change_and_lists_no_more() -> Result<()> {
     let w = world().await?;
     w.machine("n1").await?;
     w.claim("a", json!({})).await?;
     w.pod("web", "a", "n1").await?;
+    let mut rules = reader_rules();
+    rules
+        .iter_mut()
+        .for_each(|rule| rule["verbs"] = json!(["get", "list", "watch"]));
     let mut command = ours(
-        w.cluster.kubeconfig(User::Admin),
+        w.cluster.account_with(&w.name("watcher"), &rules).await?,
         &["status", "--watch", &format!("pod/{}", w.name("web"))],
     );
     let watch = Process::spawn(&mut command, &w.dir.join("watch.log"))?;
     watch.logged("no-attacher").await?;
     w.start(&[])?;
     watch.logged("waits for no attach").await?;
+    let lists = |resource: &str| {
+        let requests = w
+            .cluster
+            .requests_mentioning(&format!("default:{}", w.name("watcher")))?;
+        let is_list = |it: &&Value| it["verb"] == "list" && it["objectRef"]["resource"] == resource;
+        anyhow::Ok(requests.iter().filter(is_list).count())
+    };
+    testbed::until("it has looked five times", async || {
+        Ok(lists("leases")? >= 5)
+    })
+    .await?;
+    // One for the first report, and one that the watch starts from.
+    assert_eq!([lists("pods")?, lists("volumeattachments")?], [2, 2]);
     watch.ensure_running()
+}
+
+#[tokio::test]
+async fn a_user_with_one_namespace_is_told_what_its_events_say() -> Result<()> {
+    let w = world().await?;
+    w.start(&[])?;
+    w.driver
+        .refuse(mock_driver::Status::internal("the array is full"));
+    w.machine("n1").await?;
+    w.claim("a", json!({})).await?;
+    w.pod("web", "a", "n1").await?;
+    let (name, rbac) = (
+        w.name("dev"),
+        "/apis/rbac.authorization.k8s.io/v1/namespaces/default",
+    );
+    let user = w
+        .cluster
+        .account_with(&name, &[rule("", &["configmaps"], &["get"])])
+        .await?;
+    let rules = [rule(
+        "",
+        &["pods", "persistentvolumeclaims", "events"],
+        &["get", "list"],
+    )];
+    let role = json!({"metadata": {"name": name}, "rules": rules});
+    let binding = json!({
+        "metadata": {"name": name},
+        "roleRef": {"apiGroup": "rbac.authorization.k8s.io", "kind": "Role", "name": name},
+        "subjects": [{"kind": "ServiceAccount", "namespace": "default", "name": name}],
+    });
+    w.api.create(&format!("{rbac}/roles"), &role).await?;
+    w.api
+        .create(&format!("{rbac}/rolebindings"), &binding)
+        .await?;
+    testbed::until("the pod is told", async || {
+        let is_told = |it: &Value| {
+            it["involvedObject"]["name"] == w.name("web") && it["reason"] == "FailedAttachVolume"
+        };
+        Ok(w.api.list(EVENTS).await?.iter().any(is_told))
+    })
+    .await?;
+    let texts = [
+        "attach-failed",
+        "the array is full",
+        "not allowed to list volumeattachments",
+    ];
+    for args in [
+        &["status", "--all"][..],
+        &["status", &format!("pod/{}", w.name("web"))],
+    ] {
+        run(ours(&user, &[args, &["--stuck-after=0s"]].concat()))
+            .await?
+            .shows(1, &texts);
+    }
+    run(ours(&user, &["status", "-n", "typo"]))
+        .await?
+        .shows(2, &["not allowed to list pods"]);
+    Ok(())
+}
+
+#[tokio::test]
+async fn bash_and_kubectl_complete_its_words() -> Result<()> {
+    let dir = testbed::Scratch::new()?;
+    let script = r#"source <("$0" completion bash); COMP_WORDS=(csi-attacher status --stu); COMP_CWORD=2
+        $(complete -p csi-attacher | grep -o '_csi[^ ]*') csi-attacher --stu status; echo "${COMPREPLY[@]}""#;
+    let bash = Sidecar::new("bash")
+        .args(["-c", script, BINARY])
+        .env("PATH", "/usr/bin:/bin");
+    run(bash.command()).await?.shows(0, &["--stuck-after"]);
+
+    for name in ["kubectl-csi_attacher", "kubectl_complete-csi_attacher"] {
+        symlink(BINARY, dir.join(name))?;
+    }
+    for (words, offer) in [
+        (&["sta"][..], "status\n:4"),
+        (&["status", "--stu"], "--stuck-after\n:4"),
+    ] {
+        let kubectl = Sidecar::new(KUBECTL.find()?)
+            .env("PATH", dir.path())
+            .env("HOME", dir.path());
+        let kubectl = kubectl.args(["__complete", "csi-attacher"]).args(words);
+        run(kubectl.command()).await?.shows(0, &[offer]);
+    }
+    Ok(())
 }
 
 #[tokio::test]

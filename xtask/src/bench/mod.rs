@@ -8,6 +8,7 @@ mod hostile;
 mod plot;
 mod results;
 mod schedule;
+mod status;
 mod table;
 mod targets;
 mod tracker;

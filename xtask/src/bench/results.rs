@@ -19,6 +19,7 @@ pub enum Case {
     SickNodes(usize),
     Quiet,
     BigCluster,
+    Status,
     /// A big cluster, with this driver's objects and the other's multiplied.
     Scale {
         ours: usize,
@@ -38,6 +39,7 @@ impl Display for Case {
             Self::SickNodes(count) => write!(f, "sick_node, {count} sick"),
             Self::Quiet => write!(f, "quiet"),
             Self::BigCluster => write!(f, "big_cluster"),
+            Self::Status => write!(f, "status"),
             Self::Scale { ours, other } => write!(f, "scale, ours ×{ours}, other's ×{other}"),
             Self::Size => write!(f, "size"),
         }
@@ -62,6 +64,7 @@ pub enum Metric {
     P99Ms,
     FirstAttachSeconds,
     StartCpuSeconds,
+    AnswerSeconds,
     PeakMib,
     StrippedMib,
 }
@@ -85,6 +88,7 @@ impl Metric {
             Self::P99Ms => "p99 wait, ms",
             Self::FirstAttachSeconds => "start to first attach, s",
             Self::StartCpuSeconds => "CPU to start, s",
+            Self::AnswerSeconds => "start to answer, s",
             Self::PeakMib => "peak memory, MiB",
             Self::StrippedMib => "stripped binary, MiB",
         }

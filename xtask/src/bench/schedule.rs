@@ -8,7 +8,6 @@ use std::time::Duration;
 use anyhow::{Context, Result};
 use futures::future::join_all;
 
-use super::Bench;
 use super::contestant::Contestant::{self, Floor, Ours, Shipped, Tuned};
 use super::contestant::stripped_mib;
 use super::hostile::Hostile::{Fragile, NodeLocked, Throttled};
@@ -16,6 +15,7 @@ use super::results::{Case, Figures, Metric, rounded};
 use super::tracker::Tracker;
 use super::workloads::{self, EBS_FLAGS, Run, VOLUMES_PER_SICK_NODE, Workload};
 use super::world::{PATIENCE, Placement, Stage, Wait, World, each};
+use super::{Bench, status};
 
 const NODES: usize = 100;
 /// The peer as shipped would need ten minutes for a thousand.
@@ -81,7 +81,10 @@ pub async fn run(bench: &mut Bench) -> Result<()> {
         busy_runs(bench).await?;
     }
     waiting_runs(bench).await?;
-    if bench.wants(Workload::BigCluster) || bench.wants(Workload::Scale) {
+    if [Workload::BigCluster, Workload::Status, Workload::Scale]
+        .iter()
+        .any(|it| bench.wants(*it))
+    {
         big_clusters(bench).await?;
     }
     Ok(())
@@ -393,6 +396,14 @@ async fn big_clusters(bench: &mut Bench) -> Result<()> {
         crowd
             .rounds(bench, Case::BigCluster, &[Ours, Tuned, Shipped], &[])
             .await?;
+    }
+    if bench.wants(Workload::Status) {
+        bench.progress("Creating a pod and a PVC for each volume");
+        let waiting = status::add_pods(&crowd.world, 10 * bench.count, bench.count).await?;
+        for round in 0..bench.rounds {
+            let figures = status::measure(&stage, &bench.binaries.ours, waiting);
+            record(bench, Case::Status, Ours, round, figures)?;
+        }
     }
     if bench.wants(Workload::Scale) {
         let volumes = crowd.world.provide("main", bench.count, NODES).await?;

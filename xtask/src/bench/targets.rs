@@ -64,6 +64,8 @@ pub fn judge(results: &Results) -> Vec<Verdict> {
         (Quiet, "median ÷ tuned", Under(1.0), against(Quiet, MedianMs, Tuned)),
         (BigCluster, "memory ÷ as shipped", AtMost(0.1), against(BigCluster, PeakMib, Shipped)),
         (BigCluster, "first attach ÷ as shipped", AtMost(2.0), against(BigCluster, FirstAttachSeconds, Shipped)),
+        (Status, "seconds", AtMost(5.0), ours(Status, AnswerSeconds)),
+        (Status, "memory, MiB", AtMost(150.0), ours(Status, PeakMib)),
         (crowded, "memory ÷ that at ×1 (flat)", AtMost(1.25), across(crowded, base, PeakMib)),
         (tenfold, "memory ÷ that at ×1 (linear)", AtMost(10.0), across(tenfold, base, PeakMib)),
         (tenfold, "CPU a cycle ÷ that at ×1 (flat)", AtMost(1.25), across(tenfold, base, CpuMsPerCycle)),

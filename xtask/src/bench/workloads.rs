@@ -48,6 +48,8 @@ pub enum Workload {
     Quiet,
     /// Start among attached volumes, half of them another driver's
     BigCluster,
+    /// `csi-attacher status` in big_cluster, with a pod for each volume, of which 3 in 100 wait
+    Status,
     /// big_cluster with the other driver's objects tenfold, then ours too. Needs much time and memory
     Scale,
     /// The stripped binary
@@ -55,7 +57,7 @@ pub enum Workload {
 }
 
 impl Workload {
-    pub const USUAL: [Self; 11] = [
+    pub const USUAL: [Self; 12] = [
         Self::Burst,
         Self::Cloud,
         Self::EbsCaps,
@@ -66,6 +68,7 @@ impl Workload {
         Self::SickNode,
         Self::Quiet,
         Self::BigCluster,
+        Self::Status,
         Self::Size,
     ];
 }

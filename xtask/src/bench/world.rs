@@ -39,6 +39,11 @@ pub fn finalizer(driver: &str) -> String {
     format!("external-attacher/{}", driver.replace('.', "-"))
 }
 
+/// Of a big cluster's volume.
+pub fn pv_name(index: usize) -> String {
+    format!("pvc-{index:036}")
+}
+
 /// An API server that serves many runs.
 pub struct Stage {
     pub cluster: Cluster,
@@ -139,7 +144,7 @@ impl<'a> World<'a> {
     /// A bound, zonal PV and its VolumeAttachment, as the Go sidecar leaves them once attached.
     pub async fn create_attached(&self, index: usize, driver: &str, node: &str) -> Result<()> {
         let api = &self.stage.api;
-        let name = format!("pvc-{index:036}");
+        let name = pv_name(index);
         let finalizers = [finalizer(driver)];
         let zone =
             json!({"key": "topology.kubernetes.io/zone", "operator": "In", "values": ["zone-a"]});

@@ -36,10 +36,11 @@ impl Changes {
             .is_some_and(|va| va["status"]["attached"] == true)
     }
 
-    pub fn detach_has_failed(&self, name: &str) -> bool {
+    /// `field` is `attachError` or `detachError`.
+    pub fn has_error(&self, name: &str, field: &str) -> bool {
         self.attachments
             .get(name)
-            .is_some_and(|va| va["status"]["detachError"].is_object())
+            .is_some_and(|va| va["status"][field].is_object())
     }
 
     pub async fn show_next(&mut self) -> Result<()> {

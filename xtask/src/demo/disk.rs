@@ -72,7 +72,7 @@ pub async fn play(stage: &mut Stage, binary: &Path, keep: bool) -> Result<()> {
     println!("\n2. It is detached too early. The driver refuses until it is unmounted.");
     stage.api.delete(ATTACHMENTS, first.node).await?;
     stage
-        .show_until(|now| now.detach_has_failed(first.node))
+        .show_until(|now| now.has_error(first.node, "detachError"))
         .await?;
     first.unmount().await?;
     stage.show_until(|now| !now.exists(first.node)).await?;

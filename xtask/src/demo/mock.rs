@@ -1,4 +1,4 @@
-//! The story with the mock driver: attach, fail, retry, recover and detach.
+//! The story with the mock driver: attach, fail, retry, recover and detach, and then an incident.
 
 use std::time::Duration;
 
@@ -6,10 +6,10 @@ use anyhow::{Result, ensure};
 use mock_driver::{Backend, Call, Driver, Status, Verb};
 use testbed::objects::{self, ATTACHMENTS, CSI_NODES, PVS};
 
-use super::Stage;
+use super::{Stage, incident};
 
-const DRIVER: &str = "mock.csi.example.com";
-const NODE: &str = "node-1";
+pub const DRIVER: &str = "mock.csi.example.com";
+pub const NODE: &str = "node-1";
 
 pub async fn play(stage: &mut Stage, keep: bool) -> Result<()> {
     println!("Starting the mock driver and csi-attacher.");
@@ -57,6 +57,11 @@ pub async fn play(stage: &mut Stage, keep: bool) -> Result<()> {
         driver.calls().len()
     );
 
+    println!(
+        "\n5. An incident: a node dies under a database, and the storage array locks three volumes."
+    );
+    incident::play(stage).await?;
+
     if keep {
         println!("\nOne more volume is attached for you to play with.");
         attach(stage, &["yours"]).await?;
@@ -77,6 +82,9 @@ async fn behave(call: Call, backend: Backend) -> Result<(), Status> {
         ("vol-flaky", Verb::Publish, 2) => Err(Status::internal("the storage array is busy")),
         // A refusal beside other calls is retried quietly at first, so one would not show.
         ("vol-flaky", Verb::Unpublish, 1..=4) => Err(Status::internal("the device is still open")),
+        (volume, Verb::Publish, _) if volume.starts_with("vol-web") => Err(
+            Status::failed_precondition(format!("{volume} is locked by a backup")),
+        ),
         _ => Ok(()),
     }
 }

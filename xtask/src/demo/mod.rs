@@ -6,6 +6,7 @@
 
 mod changes;
 mod disk;
+mod incident;
 mod mock;
 
 use std::path::{Path, PathBuf};

@@ -10,7 +10,7 @@ use super::report::{Level, Outcome};
 use super::setup::Setup;
 use crate::apiserver::client::HttpRequest;
 use crate::cli::inspect::lease::Lease;
-use crate::cli::inspect::objects::{Object, ServiceAccount};
+use crate::cli::inspect::objects::{Object, Pod, ServiceAccount};
 use crate::cli::inspect::output::Advice;
 use crate::cli::inspect::reader::{Lookup, Reader};
 use crate::model::{ApiError, ErrorKind, names};
@@ -20,7 +20,7 @@ const SELF_REVIEW: &str = "/apis/authorization.k8s.io/v1/selfsubjectaccessreview
 const WHO_AM_I: &str = "/apis/authentication.k8s.io/v1/selfsubjectreviews";
 
 pub(super) struct Reviewer<'a> {
-    reader: &'a mut Reader,
+    reader: &'a Reader,
     /// `None` to review ourselves.
     account: Option<Account>,
     own_namespace: &'a str,
@@ -29,7 +29,7 @@ pub(super) struct Reviewer<'a> {
 }
 
 impl<'a> Reviewer<'a> {
-    pub fn new(reader: &'a mut Reader, account: Option<Account>, own_namespace: &'a str) -> Self {
+    pub fn new(reader: &'a Reader, account: Option<Account>, own_namespace: &'a str) -> Self {
         Self {
             reader,
             account,
@@ -159,10 +159,23 @@ impl<'a> Reviewer<'a> {
 }
 
 /// Leaves no gap: not everyone may look, and the reviews tell enough.
-async fn peek<T: Object>(reader: &mut Reader, namespace: &str, name: &str) -> Lookup<T> {
-    let found = reader.get(Some(namespace), name).await;
-    reader.take_gaps();
-    found
+async fn peek<T: Object>(reader: &Reader, namespace: &str, name: &str) -> Lookup<T> {
+    reader.quietly(reader.get(Some(namespace), name)).await
+}
+
+/// The account of the pod that leads, if the API server says that it may not write a status.
+pub(in crate::cli::inspect) async fn denied_status(
+    reader: &Reader,
+    namespace: &str,
+    leader: &str,
+) -> Option<String> {
+    let Lookup::Found(pod) = peek::<Pod>(reader, namespace, leader).await else {
+        return None;
+    };
+    let name = format!("{namespace}/{}", pod.spec.service_account_name?);
+    let mut reviewer = Reviewer::new(reader, Some(name.parse().ok()?), namespace);
+    let is_allowed = reviewer.allows(&Need::status(), "patch", None).await.ok()?;
+    (!is_allowed).then_some(name)
 }
 
 async fn review(reader: &Reader, path: &str, spec: &Value) -> Result<bool, ApiError> {

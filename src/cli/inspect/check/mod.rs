@@ -17,6 +17,7 @@ use std::collections::BTreeSet;
 use anyhow::Result;
 
 use self::access::Reviewer;
+pub(super) use self::access::denied_status;
 use self::rbac::Account;
 use self::report::{Check, Level, Report};
 use self::setup::Setup;
@@ -48,20 +49,20 @@ pub(super) struct Args {
 
 pub(super) async fn run(args: Args) -> Result<Verdict> {
     let (config, in_pod) = args.cluster.load()?;
-    let mut reader = Reader::connect(&config)?;
+    let reader = Reader::connect(&config)?;
     reader.now().await?;
     let mut report = Report::new();
 
     let plugin = socket::identify(args.csi_address.as_deref(), args.driver.as_deref()).await;
     let (outcome, plugin) = match plugin {
-        Ok(plugin) => (socket::ready(&plugin), Some(plugin)),
+        Ok(plugin) => (socket::ready(&plugin).await, Some(plugin)),
         Err(outcome) => (outcome, None),
     };
     report.add(Check::Socket, None, [outcome]);
 
     // The attacher's own account is not meant to read all that a person would.
     let as_attacher = args.service_account.is_none() && (in_pod || args.csi_address.is_some());
-    let setup = Setup::read(&mut reader, args.cluster.kubectl(), as_attacher).await;
+    let setup = Setup::read(&reader, args.cluster.kubectl(), as_attacher).await;
     let at_socket = plugin.as_ref().map(|plugin| &*plugin.name);
     let drivers: BTreeSet<&str> = match args.driver.as_deref().or(at_socket) {
         Some(driver) => [driver].into(),
@@ -69,7 +70,7 @@ pub(super) async fn run(args: Args) -> Result<Verdict> {
     };
 
     let permissions = if as_attacher || args.service_account.is_some() {
-        let reviewer = Reviewer::new(&mut reader, args.service_account, &config.default_namespace);
+        let reviewer = Reviewer::new(&reader, args.service_account, &config.default_namespace);
         let lease_namespace = args.leader_election_namespace.as_deref();
         reviewer.check(&setup, &drivers, lease_namespace).await
     } else {
@@ -87,7 +88,7 @@ pub(super) async fn run(args: Args) -> Result<Verdict> {
         let csi_driver = setup.check_csi_driver(driver, publishes);
         report.add(Check::CsiDriver, Some(driver), [csi_driver]);
         report.add(Check::Nodes, Some(driver), setup.check_nodes(driver));
-        let secrets = setup.check_secrets(&mut reader, driver).await;
+        let secrets = setup.check_secrets(&reader, driver).await;
         report.add(Check::Secrets, Some(driver), secrets);
     }
 

@@ -74,11 +74,15 @@ impl<'a> Need<'a> {
         }
     }
 
+    pub fn status() -> Self {
+        Self::new("storage.k8s.io", "volumeattachments/status", &["patch"])
+    }
+
     pub fn always() -> Vec<Self> {
         let (storage, follow) = ("storage.k8s.io", &["get", "list", "watch", "patch"]);
         vec![
             Self::new(storage, "volumeattachments", follow),
-            Self::new(storage, "volumeattachments/status", &["patch"]),
+            Self::status(),
             Self::new("", "persistentvolumes", follow),
             Self::new(storage, "csinodes", &["list", "watch"]),
             Self {

@@ -1,9 +1,10 @@
 //! The objects around a driver: its CSIDriver, its nodes' registration and its volumes' Secrets.
 
-use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::collections::{BTreeMap, BTreeSet};
 
 use super::report::{Level, Outcome};
 use crate::cli::inspect::lease::Lease;
+use crate::cli::inspect::listed::{Listed, all};
 use crate::cli::inspect::objects::{Attachment, CsiDriver, Pv, Secret, attaching_drivers};
 use crate::cli::inspect::output::{Advice, Kubectl};
 use crate::cli::inspect::reader::{Gap, Lookup, Reader};
@@ -13,11 +14,11 @@ use crate::model::{text::some_of, wire::CsiNode};
 pub(super) struct Setup {
     pub kubectl: Kubectl,
     as_attacher: bool,
-    csi_drivers: Option<HashMap<String, CsiDriver>>,
-    csi_nodes: Option<HashMap<String, CsiNode>>,
-    pvs: Option<HashMap<String, Pv>>,
-    attachments: Option<Vec<Attachment>>,
-    leases: Vec<Lease>,
+    csi_drivers: Option<Listed<CsiDriver>>,
+    csi_nodes: Option<Listed<CsiNode>>,
+    pvs: Option<Listed<Pv>>,
+    attachments: Option<Listed<Attachment>>,
+    leases: Option<Listed<Lease>>,
     unread: Vec<Gap>,
 }
 
@@ -25,39 +26,36 @@ pub(super) struct Setup {
 type SecretUsers<'a> = BTreeMap<(&'a str, &'a str), Vec<&'a str>>;
 
 impl Setup {
-    pub async fn read(reader: &mut Reader, kubectl: Kubectl, as_attacher: bool) -> Self {
+    pub async fn read(reader: &Reader, kubectl: Kubectl, as_attacher: bool) -> Self {
         Self {
             kubectl,
             as_attacher,
-            csi_drivers: reader.by_name().await,
-            csi_nodes: reader.by_name().await,
-            pvs: reader.by_name().await,
-            attachments: reader.list(None, "", |_| true).await,
-            leases: reader.attacher_leases().await.unwrap_or_default(),
+            csi_drivers: reader.list(None).await,
+            csi_nodes: reader.list(None).await,
+            pvs: reader.list(None).await,
+            attachments: reader.list(None).await,
+            leases: reader.list(None).await,
             unread: reader.take_gaps(),
         }
     }
 
     /// Those that need an attacher.
     pub fn drivers(&self) -> BTreeSet<&str> {
-        let attachments = self.attachments.as_deref().unwrap_or_default();
-        attaching_drivers(self.csi_drivers.as_ref(), attachments).collect()
+        attaching_drivers(&self.csi_drivers, &self.attachments).collect()
     }
 
     pub fn lease_namespace(&self, driver: &str) -> Option<&str> {
-        Some(&Lease::of(driver, &self.leases)?.metadata.namespace)
+        Some(&Lease::of(driver, self.leases.as_ref()?)?.metadata.namespace)
     }
 
     pub fn secrets(&self, driver: &str) -> SecretUsers<'_> {
         let mut users = SecretUsers::new();
-        let pvs = self.pvs.iter().flat_map(HashMap::values);
-        for pv in pvs.filter(|pv| pv.driver.as_deref() == Some(driver)) {
+        for pv in all(&self.pvs).filter(|pv| pv.driver.as_deref() == Some(driver)) {
             if let Some(secret) = pv.volume().and_then(|volume| volume.secret.as_ref()) {
                 let key = (&*secret.namespace, &*secret.name);
-                users.entry(key).or_default().push(&pv.name);
+                users.entry(key).or_default().push(&pv.metadata.name);
             }
         }
-        users.values_mut().for_each(|pvs| pvs.sort_unstable());
         users
     }
 
@@ -98,12 +96,11 @@ impl Setup {
             return vec![self.unknown("csinodes")];
         };
         let mut by_id: BTreeMap<Option<&str>, Vec<&str>> = BTreeMap::new();
-        for (name, node) in nodes {
+        for (name, node) in nodes.iter() {
             by_id.entry(node.node_id(driver)).or_default().push(name);
         }
-        by_id.values_mut().for_each(|names| names.sort_unstable());
         let without = by_id.remove(&None).unwrap_or_default();
-        let needed: BTreeSet<&str> = (self.attachments.iter().flatten())
+        let needed: BTreeSet<&str> = all(&self.attachments)
             .filter(|va| va.driver == driver && !va.attached && !va.terminating)
             .map(|va| &*va.node)
             .filter(|name| nodes.get(*name).and_then(|it| it.node_id(driver)).is_none())
@@ -135,7 +132,7 @@ impl Setup {
         outcomes
     }
 
-    pub async fn check_secrets(&self, reader: &mut Reader, driver: &str) -> Vec<Outcome> {
+    pub async fn check_secrets(&self, reader: &Reader, driver: &str) -> Vec<Outcome> {
         if self.pvs.is_none() {
             return vec![self.unknown("persistentvolumes")];
         }

@@ -49,12 +49,20 @@ async fn explain(socket: &Path, error: String) -> Outcome {
     Level::Fail.because(problem).fix(fix)
 }
 
-pub(super) fn ready(driver: &Driver) -> Outcome {
-    let can = driver.capabilities;
+pub(super) async fn ready(driver: &Driver) -> Outcome {
+    let (name, can) = (&driver.name, driver.capabilities);
+    if can.publish
+        && can.list_published
+        && let Err(error) = driver.list(0, |_, _| {}).await
+    {
+        let why =
+            format!("{name} attaches disks, but drift goes unseen: its listing fails: {error}");
+        return Level::Warn.because(why).fix(READ_THE_LOG);
+    }
     let work = match (can.publish, can.list_published) {
         (false, _) => "has no PUBLISH_UNPUBLISH_VOLUME, so attachments are only marked attached",
         (true, false) => "attaches disks; it does not list their nodes, so drift goes unseen",
         (true, true) => "attaches disks and lists their nodes, so drift is repaired",
     };
-    Level::Ok.because(format!("{} is ready and {work}", driver.name))
+    Level::Ok.because(format!("{name} is ready and {work}"))
 }

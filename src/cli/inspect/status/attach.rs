@@ -6,9 +6,11 @@
 use super::cause::{Cause, Finding};
 use super::diagnose::Case;
 use super::holder;
+use super::index::Index;
 use super::snapshot::Snapshot;
+use crate::cli::inspect::listed::all;
 use crate::cli::inspect::objects::Attachment;
-use crate::model::WaitReason;
+use crate::model::{WaitReason, text::some_of};
 
 pub(super) fn diagnose(case: &Case) -> Finding {
     if let Some(finding) = case.leaderless() {
@@ -32,14 +34,21 @@ fn obstacle(case: &Case) -> Option<Finding> {
         return Some(pv_missing(name));
     }
     if cluster.csi_nodes.is_some() && cluster.node_id(attachment).is_none() {
-        return Some(node_not_registered(case));
+        return Some(unknown_driver(case).unwrap_or_else(|| node_not_registered(case)));
     }
     let pv = case.pv?;
     if pv.model.terminating {
-        let finding = Cause::VolumeMissing.because(format!("PV {} is being deleted", pv.name));
+        let finding =
+            Cause::VolumeMissing.because(format!("PV {} is being deleted", pv.metadata.name));
         return Some(finding.then("A deletion cannot be undone. If the data matters, follow the runbook before you delete the pod or the PVC."));
     }
-    let mut finding = holder::of_pv(case.index, pv, &attachment.node)?;
+    let held = holder::of_pv(
+        case.index,
+        pv,
+        &attachment.node,
+        attachment.metadata.created,
+    );
+    let mut finding = held.or_else(|| shared_node_id(case.index, attachment))?;
     let reason = case.error.map(|it| WaitReason::of_message(&it.message));
     if reason.is_some_and(|reason| reason != WaitReason::OldNode) {
         finding.message += &case.quoting("; this attach failed");
@@ -50,7 +59,7 @@ fn obstacle(case: &Case) -> Option<Finding> {
 fn failed(case: &Case, message: &str) -> Finding {
     let (index, node) = (case.index, &case.attachment.node);
     match WaitReason::of_message(message) {
-        WaitReason::OldNode if let Some(held) = holder::named_in(index, message) => held,
+        WaitReason::OldNode if let Some(held) = holder::named_in(case, message) => held,
         WaitReason::Secret => case.secret_missing(),
         WaitReason::DriverAway => case.driver_away(),
         WaitReason::NodeMissing if index.cluster.csi_nodes.is_none() => node_not_registered(case),
@@ -60,6 +69,9 @@ fn failed(case: &Case, message: &str) -> Finding {
         WaitReason::NodeMissing | WaitReason::PvMissing | WaitReason::OldNode => Cause::InFlight
             .because(case.quoting("waiting for a retry after"))
             .then("Wait for the next try. The Go sidecar's backoff can last 5 minutes."),
+        WaitReason::NodeFull if !says_node_is_full(message) => Cause::DriverError
+            .because(case.quoting("the driver has reached a limit"))
+            .then(case.read_log("A rate limit passes, and the attach is retried. A quota must be raised. The driver's log tells which")),
         WaitReason::NodeFull => Cause::NodeFull
             .because(case.quoting(&format!("node {node} takes no more disks")))
             .then_run(
@@ -74,6 +86,48 @@ fn failed(case: &Case, message: &str) -> Finding {
             .then(case.read_log("Fix what the error names; the attach is retried. The driver's log has more")),
         WaitReason::Api | WaitReason::Retry | WaitReason::Queued | WaitReason::Call | WaitReason::SameMachine => case.attacher_error(),
     }
+}
+
+/// Drivers give RESOURCE_EXHAUSTED for a rate limit or a quota too, where moving the pod is no cure.
+fn says_node_is_full(message: &str) -> bool {
+    const FULL: &str = "volumes disks slot slots lun luns";
+    const OTHER: &str = "rate ratelimit quota throttled throttling requests calls concurrent per";
+    let message = message.to_lowercase();
+    let has = |list: &str| {
+        let mut words = message.split(|c: char| !c.is_alphabetic());
+        words.any(|word| list.split(' ').any(|it| it == word))
+    };
+    (has(FULL) || message.contains("attachment limit")) && !has(OTHER)
+}
+
+/// The node has other drivers, and nothing in the cluster knows this one's name.
+fn unknown_driver(case: &Case) -> Option<Finding> {
+    let (cluster, driver) = (case.index.cluster, &case.attachment.driver);
+    let node = cluster.csi_nodes.as_ref()?.get(&*case.attachment.node)?;
+    let others = Vec::from_iter(node.spec.drivers.iter().map(|it| &it.name));
+    let is_known = case.has_attacher()
+        || all(&cluster.drivers).any(|it| it.metadata.name == *driver)
+        || case.index.is_registered(driver);
+    (!is_known && !others.is_empty()).then(|| {
+        let others = some_of(&others);
+        Cause::UnknownDriver
+            .because(format!("the PV names driver {driver}, which is on no node; this node has {others}"))
+            .then("If the name is spelt right, install that driver. If not, the PV must be made anew, since its driver cannot be changed.")
+            .then("Set its reclaim policy to Retain, delete the pod, the PVC and the PV, and create them with the right name.")
+    })
+}
+
+/// The driver may have attached the disk to the other machine.
+pub(super) fn shared_node_id(index: &Index, attachment: &Attachment) -> Option<Finding> {
+    let (node, id) = (&*attachment.node, index.cluster.node_id(attachment)?);
+    let nodes = index.ready_nodes_with(&attachment.driver, id);
+    let other = nodes.iter().find(|other| **other != node)?;
+    let why = format!(
+        "nodes {node} and {other} have the same node ID {id}, so the disk may go to the wrong one"
+    );
+    Some(Cause::SharedNodeId.because(why).then(
+        "Give each machine its own ID in the driver's node pod, and restart that pod. Then delete the waiting pod: its detach frees every ID on record.",
+    ))
 }
 
 /// Kubernetes has made no attachment, and no other node is in the way.

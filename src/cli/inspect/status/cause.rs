@@ -4,30 +4,39 @@ use strum::{EnumIter, IntoStaticStr};
 
 use crate::cli::inspect::output::Advice;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, EnumIter, IntoStaticStr, serde::Serialize)]
+#[derive(
+    Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, EnumIter, IntoStaticStr, serde::Serialize,
+)]
 #[serde(into = "&str")]
 #[strum(serialize_all = "kebab-case")]
 pub(super) enum Cause {
     NotScheduled,
     ClaimNotBound,
+    SameDisk,
     NotRequested,
     HeldByPod,
     HeldByNode,
     HeldByDownNode,
     HeldByDetach,
+    UnknownDriver,
     NoAttacher,
     NoLeader,
     NotPickedUp,
     InFlight,
+    NoPermission,
     DriverAway,
     NodeNotRegistered,
+    SharedNodeId,
     VolumeMissing,
     SecretMissing,
     NodeFull,
     DriverError,
     AttacherError,
+    AttachFailed,
     NotReported,
     DriftRepairFailing,
+    DiskWasLost,
+    NotNeeded,
     DetachFailing,
     OtherFinalizer,
 }
@@ -81,7 +90,10 @@ impl Cause {
                 | NoAttacher
                 | NotPickedUp
                 | InFlight
+                | SharedNodeId
+                | AttachFailed
                 | NotReported
+                | NotNeeded
                 | OtherFinalizer
         )
     }

@@ -90,7 +90,7 @@ fn with_last_resort(case: &Case, finding: Finding) -> Finding {
 
 /// The lack of our finalizer proves no detach, since anyone may have removed it.
 fn kept_by_another(attachment: &Attachment) -> Finding {
-    let finalizers = attachment.metadata.finalizers.join(", ");
+    let finalizers = attachment.finalizers.join(", ");
     let (state, next) = match attachment.attached {
         false => (
             "detached, but",

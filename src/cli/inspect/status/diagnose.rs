@@ -32,23 +32,29 @@ impl<'a> Case<'a> {
         }
     }
 
-    /// `what` and the error, without gRPC's boilerplate and the mount options that Go leaves in.
-    pub fn quoting(&self, what: &str) -> String {
+    /// The error, without gRPC's boilerplate and the mount options that Go leaves in.
+    pub fn error_text(&self) -> Option<String> {
         let of_pv = self.pv.map(|pv| pv.model.mount_options());
         let options = of_pv.unwrap_or(self.attachment.mount_options());
-        let text = scrub(self.error.map_or("", |error| &error.message), [], options);
+        let text = scrub(&self.error?.message, [], options);
         let status = text.strip_prefix("rpc error: code = ");
-        match status.and_then(|status| status.split_once(" desc = ")) {
-            Some((code, description)) => format!("{what}: {description} ({code})"),
-            None => format!("{what}: {text}"),
-        }
+        Some(
+            match status.and_then(|status| status.split_once(" desc = ")) {
+                Some((code, description)) => format!("{description} ({code})"),
+                None => text,
+            },
+        )
+    }
+
+    pub fn quoting(&self, what: &str) -> String {
+        format!("{what}: {}", self.error_text().unwrap_or_default())
     }
 
     /// The Lease has lapsed, and nothing on the attachment shows an attacher at work since.
     pub fn leaderless(&self) -> Option<Finding> {
         let (now, attachment) = (self.index.cluster.now, self.attachment);
         let lease = self.lease.as_ref()?;
-        let taken = (attachment.has_finalizer).then(|| attachment.metadata.created());
+        let taken = (attachment.has_finalizer).then_some(attachment.metadata.created);
         let failed = wire::time(self.error.and_then(|error| error.time.as_deref()));
         if lease.state == LeaseState::Fresh || taken.max(failed) > Some(lease.ends) {
             return None;
@@ -69,6 +75,13 @@ impl<'a> Case<'a> {
     /// a slow driver from an attacher that never came.
     pub fn unanswered(&self) -> Finding {
         let (driver, verb) = (&self.attachment.driver, self.attachment.direction().label());
+        if let Some(account) = self.index.cluster.denied.get(driver) {
+            let why = format!(
+                "the attacher's account {account} lacks the permission to patch volumeattachments/status"
+            );
+            let fix = self.check_account("Grant it. This prints the commands:", account);
+            return Cause::NoPermission.because(why).then(fix);
+        }
         if self.attachment.has_finalizer {
             let doubt = match self.leader() {
                 Some(_) => "",
@@ -80,7 +93,8 @@ impl<'a> Case<'a> {
                 ))
                 .then(self.read_log(
                     "Wait. If it lasts, the driver is slow or has a backlog. Its log tells",
-                ));
+                ))
+                .then(self.check("An attacher with no permission on volumeattachments/status can report nothing. This tells:"));
         }
         if let Some((_, holder)) = self.leader() {
             return Cause::NotPickedUp
@@ -118,9 +132,13 @@ impl<'a> Case<'a> {
     }
 
     fn check(&self, text: &str) -> Advice {
+        self.check_account(text, "NAMESPACE/NAME")
+    }
+
+    fn check_account(&self, text: &str, account: &str) -> Advice {
         let (kubectl, driver) = (self.index.kubectl, &self.attachment.driver);
-        let words = "check --driver {} --service-account NAMESPACE/NAME";
-        Advice::run(text, kubectl.own(words, &[driver]))
+        let words = "check --driver {} --service-account {}";
+        Advice::run(text, kubectl.own(words, &[driver, account]))
     }
 
     pub fn read_log(&self, text: &str) -> Advice {
@@ -131,6 +149,11 @@ impl<'a> Case<'a> {
         let words = "-n {} logs {} --all-containers --tail 50";
         let logs = self.index.kubectl.command(words, &[namespace, pod]);
         Advice::run(format!("{text}:"), logs)
+    }
+
+    /// Whether anything shows that an attacher for this driver has ever run.
+    pub fn has_attacher(&self) -> bool {
+        self.lease.is_some() || self.attachment.has_finalizer || self.error.is_some()
     }
 
     /// The namespace and the holder of a fresh Lease.

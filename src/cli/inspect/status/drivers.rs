@@ -7,6 +7,7 @@ use serde::Serialize;
 
 use super::snapshot::Snapshot;
 use crate::cli::inspect::lease::Lease;
+use crate::cli::inspect::listed::all;
 use crate::cli::inspect::objects::attaching_drivers;
 use crate::model::names::{self, LEASE_PREFIX};
 
@@ -57,13 +58,20 @@ pub(super) fn leadership(cluster: &Snapshot, driver: &str) -> Option<Leadership>
 
 /// The drivers that need an attacher, with `others` that a waiting pod led to.
 pub(super) fn names<'a>(cluster: &'a Snapshot, others: &[&'a str]) -> BTreeSet<&'a str> {
-    let attaching = attaching_drivers(cluster.drivers.as_ref(), &cluster.attachments);
+    let attaching = attaching_drivers(&cluster.drivers, &cluster.attachments);
     let mut drivers: BTreeSet<&str> = attaching.chain(others.iter().copied()).collect();
 
     // A driver with neither a CSIDriver nor an attachment is known only by its Lease's name.
+    // A Lease outlives an uninstall, so one that nobody renews names no driver.
     let named: BTreeSet<String> = drivers.iter().map(|driver| names::lease(driver)).collect();
-    let leases = cluster.leases.iter().flatten().map(|it| &it.metadata.name);
+    let leases = all(&cluster.leases).map(|it| &it.metadata.name);
     let unnamed = leases.filter(|name| !named.contains(*name));
-    drivers.extend(unnamed.filter_map(|name| name.strip_prefix(LEASE_PREFIX)));
+    let is_led =
+        |name: &&str| leadership(cluster, name).is_some_and(|it| it.state == LeaseState::Fresh);
+    drivers.extend(
+        unnamed
+            .filter_map(|name| name.strip_prefix(LEASE_PREFIX))
+            .filter(is_led),
+    );
     drivers
 }

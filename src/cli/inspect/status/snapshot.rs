@@ -1,134 +1,147 @@
-//! What `status` reads. A cluster in which nothing waits costs four lists.
+//! What `status` reads, and how `--watch` keeps that up to date.
 
-use std::collections::{BTreeSet, HashMap};
+use std::collections::{BTreeMap, BTreeSet};
+use std::time::Duration;
 
-use anyhow::{Result, bail, ensure};
+use anyhow::{Result, ensure};
 use jiff::Timestamp;
 
+use super::drivers::{LeaseState, leadership};
+use super::scope::Scope;
+use crate::cli::inspect::check::denied_status;
 use crate::cli::inspect::lease::Lease;
-use crate::cli::inspect::objects::{Attachment, CsiDriver, Node, Pod, Pv, Pvc};
-use crate::cli::inspect::output::object_name;
-use crate::cli::inspect::reader::{Gap, Lookup, Reader};
+use crate::cli::inspect::listed::{Listed, all};
+use crate::cli::inspect::objects::{Attachment, CsiDriver, Event, Node, Object, Pod, Pv, Pvc};
+use crate::cli::inspect::reader::{Gap, Reader};
 use crate::model::wire::CsiNode;
 
-/// Past this many namespaces, one list of the whole cluster is cheaper than one for each.
-const MAX_NAMESPACES_LISTED: usize = 20;
-const STARTING: &str = "status.phase=Pending";
-const STARTED: &str = "status.phase!=Pending,status.phase!=Succeeded,status.phase!=Failed";
-
-// The part of the cluster that was asked about.
-#[derive(clap::Args, Default)]
-pub(super) struct Scope {
-    /// Only this pod
-    #[arg(value_name = "pod/NAME", value_parser = pod_name)]
-    pub pod: Option<String>,
-    /// Only this namespace [default: all; with a pod, the context's]
-    #[arg(short, long, value_name = "NAME", value_parser = object_name)]
-    pub namespace: Option<String>,
-    /// Only this CSI driver
-    #[arg(long, value_name = "NAME", value_parser = object_name)]
-    pub driver: Option<String>,
-    /// Only this node
-    #[arg(long, value_name = "NAME", value_parser = object_name)]
-    pub node: Option<String>,
-}
-
-fn pod_name(target: &str) -> Result<String, &'static str> {
-    match target.split_once('/') {
-        Some(("pod" | "pods" | "po", name)) => object_name(name),
-        _ => Err("expected pod/NAME, with the namespace in -n"),
-    }
-}
+/// An attach that has been silent for this many seconds is worth a question about the permissions.
+const SILENT: i64 = 5;
 
 /// `None` stands for objects that were not read, which says nothing of whether they exist.
 #[derive(Default)]
 pub(super) struct Snapshot {
     pub now: Timestamp,
-    pub attachments: Vec<Attachment>,
-    pub leases: Option<Vec<Lease>>,
-    pub drivers: Option<HashMap<String, CsiDriver>>,
-    pub csi_nodes: Option<HashMap<String, CsiNode>>,
-    pub nodes: Option<HashMap<String, Node>>,
-    pub pvs: Option<HashMap<String, Pv>>,
-    /// Those with a PVC that are starting, or that run in a namespace where something waits.
-    pub pods: Vec<Pod>,
-    /// By namespace, for each that was read; then by name.
-    pub claims: HashMap<String, HashMap<String, Pvc>>,
+    pub attachments: Option<Listed<Attachment>>,
+    pub leases: Option<Listed<Lease>>,
+    pub drivers: Option<Listed<CsiDriver>>,
+    pub csi_nodes: Option<Listed<CsiNode>>,
+    pub nodes: Option<Listed<Node>>,
+    pub pvs: Option<Listed<Pv>>,
+    /// The only one whose pods and PVCs were read, if not all were.
+    pub namespace: Option<String>,
+    pub pods: Option<Listed<Pod>>,
+    pub claims: Option<Listed<Pvc>>,
+    /// The pods that `-l` selects, if it was given.
+    pub selected: Option<Listed<Pod>>,
+    /// The attacher's repairs or, without the attachments, the pods' failed attaches.
+    pub events: Option<Listed<Event>>,
+    /// By driver: its leader's account, if that may not write a status.
+    pub denied: BTreeMap<String, String>,
+    pub mistake: Option<String>,
     pub unread: Vec<Gap>,
 }
 
 impl Snapshot {
-    pub async fn read(reader: &mut Reader, scope: &Scope) -> Result<Self> {
-        // The Leases come right after the clock, so that a slow list cannot make them look old.
-        let mut cluster = Self {
-            now: reader.now().await?,
-            leases: reader.attacher_leases().await,
-            ..Self::default()
-        };
-        cluster.drivers = reader.by_name().await;
-        cluster.pods = starting_pods(reader, scope).await?;
-        let Some(attachments) = reader.list(None, "", |_| true).await else {
-            let unread: Vec<String> = reader.take_gaps().iter().map(Gap::to_string).collect();
-            let unread = unread.join("; ");
-            bail!("nothing can be told without the VolumeAttachments: {unread}");
-        };
-        cluster.attachments = attachments;
-
-        if let Some(node) = scope.node.as_ref().filter(|node| !cluster.names_node(node)) {
-            let found = reader.get::<Node>(None, node).await;
-            ensure!(!matches!(found, Lookup::Missing), "no node {node}");
+    /// `home` is the context's namespace, for a user who may not read the pods of all.
+    pub async fn read(reader: &Reader, scope: &Scope, home: &str) -> Result<Self> {
+        let (mut cluster, mut namespace) = (Self::default(), scope.namespace.as_deref());
+        cluster.read_leaders(reader).await?;
+        (
+            cluster.pods,
+            cluster.claims,
+            cluster.pvs,
+            cluster.csi_nodes,
+            cluster.nodes,
+        ) = tokio::join!(
+            reader.list(namespace),
+            reader.list(namespace),
+            reader.list(None),
+            reader.list(None),
+            reader.list(None),
+        );
+        if cluster.pods.is_none() && namespace.is_none() {
+            namespace = Some(home);
+            cluster.pods = reader.list(namespace).await;
+            cluster.claims = reader.list(namespace).await;
         }
-        if !cluster.pods.is_empty() || !cluster.attachments.iter().all(Attachment::is_settled) {
-            cluster.pvs = reader.by_name().await;
-            cluster.csi_nodes = reader.by_name().await;
-            cluster.nodes = reader.by_name().await;
-            cluster.read_namespaces(reader, scope).await;
+        cluster.namespace = namespace.map(str::to_owned);
+        // After the pods and the nodes, so that a detach that has just begun is not taken for a leak.
+        cluster.attachments = reader.list(None).await;
+        let events = |namespace, reason| reader.select(namespace, ("fieldSelector", reason));
+        cluster.events = match cluster.attachments {
+            Some(_) => {
+                reader
+                    .quietly(events(Some("default"), "reason=DriftRepaired"))
+                    .await
+            }
+            None => events(namespace, "reason=FailedAttachVolume").await,
+        };
+        cluster.unread.extend(reader.take_gaps());
+        let told = |gaps: &[Gap]| Vec::from_iter(gaps.iter().map(Gap::to_string)).join("; ");
+        ensure!(
+            cluster.attachments.is_some() || cluster.pods.is_some(),
+            "nothing can be told without the VolumeAttachments or the pods: {}",
+            told(&cluster.unread)
+        );
+        if let Some(selector) = &scope.selector {
+            cluster.selected = reader.select(namespace, ("labelSelector", selector)).await;
+            ensure!(cluster.selected.is_some(), "{}", told(&reader.take_gaps()));
         }
-        cluster.unread = reader.take_gaps();
+        cluster.ask_about(reader, scope).await;
         Ok(cluster)
     }
 
-    /// The PVCs, and the running pods that may hold their disks, wherever something waits.
-    async fn read_namespaces(&mut self, reader: &mut Reader, scope: &Scope) {
-        let unsettled = self.attachments.iter().filter(|va| !va.is_settled());
-        let claims = unsettled.filter_map(|va| self.pv_of(va)?.claim.as_ref());
-        let namespaces: BTreeSet<String> = claims
-            .map(|claim| &claim.namespace)
-            .chain(self.pods.iter().map(|pod| &pod.metadata.namespace))
-            .filter(|name| scope.namespace.as_ref().is_none_or(|only| only == *name))
-            .cloned()
-            .collect();
-        let lists: Vec<Option<&str>> = match namespaces.len() {
-            ..=MAX_NAMESPACES_LISTED => namespaces.iter().map(|name| Some(name.as_str())).collect(),
-            _ => vec![None],
+    /// Follows the changes for this long. Only the few Leases and CSIDrivers are listed again.
+    pub async fn keep_up(&mut self, reader: &Reader, scope: &Scope, time: Duration) -> Result<()> {
+        let follow = async {
+            tokio::try_join!(
+                reader.keep_up(&mut self.attachments),
+                reader.keep_up(&mut self.csi_nodes),
+                reader.keep_up(&mut self.nodes),
+                reader.keep_up(&mut self.pvs),
+                reader.keep_up(&mut self.pods),
+                reader.keep_up(&mut self.claims),
+                reader.keep_up(&mut self.selected),
+                reader.keep_up(&mut self.events),
+            )
         };
-        for within in lists {
-            let wanted = |pod: &Pod| {
-                !pod.claims().is_empty() && namespaces.contains(&pod.metadata.namespace)
-            };
-            let started = reader.list(within, STARTED, wanted).await;
-            self.pods.extend(started.unwrap_or_default());
-            let wanted = |pvc: &Pvc| namespaces.contains(&pvc.metadata.namespace);
-            let Some(claims) = reader.list(within, "", wanted).await else {
-                continue;
-            };
-            for namespace in &namespaces {
-                if within.is_none_or(|only| only == namespace) {
-                    self.claims.insert(namespace.clone(), HashMap::new());
-                }
-            }
-            for pvc in claims {
-                let namespace = self.claims.entry(pvc.metadata.namespace.clone());
-                namespace
-                    .or_default()
-                    .insert(pvc.metadata.name.clone(), pvc);
-            }
+        if let Ok(Err(behind)) = tokio::time::timeout(time, follow).await {
+            return Err(behind);
         }
+        self.read_leaders(reader).await?;
+        self.ask_about(reader, scope).await;
+        Ok(())
     }
 
-    fn names_node(&self, node: &str) -> bool {
-        self.attachments.iter().any(|va| &*va.node == node)
-            || (self.pods.iter()).any(|pod| pod.spec.node_name.as_deref() == Some(node))
+    /// The Leases come right after the clock, so that a slow list cannot make them look old.
+    async fn read_leaders(&mut self, reader: &Reader) -> Result<()> {
+        self.now = reader.now().await?;
+        (self.leases, self.drivers) = tokio::join!(reader.list(None), reader.list(None));
+        let is_old = |gap: &Gap| [Lease::RESOURCE, CsiDriver::RESOURCE].contains(&gap.resource);
+        self.unread.retain(|gap| !is_old(gap));
+        self.unread.extend(reader.take_gaps());
+        Ok(())
+    }
+
+    /// What no list shows: a mistyped name, and a leader that cannot report what it has done.
+    async fn ask_about(&mut self, reader: &Reader, scope: &Scope) {
+        self.unread.sort_by_key(|gap| gap.resource);
+        self.mistake = scope.mistake(reader).await;
+        let silent = all(&self.attachments).filter(|va| {
+            let has_error = va.has_attach_error || va.has_detach_error;
+            let is_open = va.has_finalizer && !va.is_settled() && !has_error;
+            is_open && va.asked_at + SILENT <= self.now.as_second()
+        });
+        self.denied.clear();
+        for driver in BTreeSet::from_iter(silent.map(|va| &va.driver)) {
+            if let Some(lease) = leadership(self, driver).filter(|it| it.state == LeaseState::Fresh)
+                && let Some(holder) = &lease.holder
+                && let Some(account) = denied_status(reader, &lease.namespace, holder).await
+            {
+                self.denied.insert(driver.clone(), account);
+            }
+        }
     }
 
     /// `None` if the nodes were not read, and `Some(None)` if this one does not exist.
@@ -141,35 +154,26 @@ impl Snapshot {
         node.node_id(&attachment.driver)
     }
 
+    pub fn pv(&self, name: &str) -> Option<&Pv> {
+        self.pvs.as_ref()?.get(name)
+    }
+
     pub fn pv_of(&self, attachment: &Attachment) -> Option<&Pv> {
-        self.pvs.as_ref()?.get(&**attachment.pv_name()?)
+        self.pv(attachment.pv_name()?)
+    }
+
+    /// Whether every pod was read that can use this PV or, with `None`, any.
+    pub fn has_pods_of(&self, pv: Option<&Pv>) -> bool {
+        let wanted = pv.and_then(|pv| Some(&pv.claim.as_ref()?.namespace));
+        let is_in_view = self.namespace.is_none() || self.namespace.as_ref() == wanted;
+        is_in_view && self.pods.is_some() && self.claims.is_some()
     }
 
     /// Kubernetes attaches unless a CSIDriver says otherwise.
     pub fn needs_attach(&self, driver: &str) -> bool {
         match &self.drivers {
             Some(drivers) => drivers.get(driver).is_none_or(CsiDriver::needs_attach),
-            None => self.attachments.iter().any(|va| va.driver == driver),
+            None => all(&self.attachments).any(|va| va.driver == driver),
         }
     }
-}
-
-async fn starting_pods(reader: &mut Reader, scope: &Scope) -> Result<Vec<Pod>> {
-    let namespace = scope.namespace.as_deref();
-    if let Some(name) = &scope.pod {
-        match reader.get::<Pod>(namespace, name).await {
-            Lookup::Found(pod) if !pod.is_starting() => return Ok(Vec::new()),
-            Lookup::Missing => bail!(
-                "no pod {name} in namespace {}: give its namespace in -n",
-                namespace.unwrap_or_default()
-            ),
-            Lookup::Found(_) | Lookup::Unread => {}
-        }
-    }
-    // Other starting pods are kept beside a named one, since one of them may hold its disk.
-    let wanted = |pod: &Pod| {
-        !pod.claims().is_empty() && (pod.spec.node_name.is_some() || scope.pod.is_some())
-    };
-    let pods = reader.list(namespace, STARTING, wanted).await;
-    Ok(pods.unwrap_or_default())
 }

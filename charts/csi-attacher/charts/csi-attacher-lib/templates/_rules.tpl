@@ -48,11 +48,14 @@
 {{/* The rules for a ClusterRole of those who run `csi-attacher status`. */}}
 {{- define "csi-attacher-lib.readerRules" -}}
 - apiGroups: [""]
-  resources: [pods, nodes, persistentvolumeclaims, persistentvolumes]
-  verbs: [get, list]
+  resources: [pods, nodes, persistentvolumeclaims, persistentvolumes, events]
+  verbs: [get, list, watch]
+- apiGroups: [""]
+  resources: [namespaces]
+  verbs: [get]
 - apiGroups: [storage.k8s.io]
   resources: [volumeattachments, csinodes, csidrivers]
-  verbs: [get, list]
+  verbs: [get, list, watch]
 - apiGroups: [coordination.k8s.io]
   resources: [leases]
   verbs: [get, list]

@@ -1,13 +1,15 @@
 //! The diagnosis, on objects as the API server sends them. Node n1 and n2 are registered, and
 //! PVC `default/data` is bound to PV `pv`.
 
-use serde::de::DeserializeOwned;
+mod findings;
+mod text;
+
 use serde_json::{Value, json};
 use testbed::objects::{self, merged};
 
 use super::cause::Cause::{self, *};
 use super::*;
-use crate::cli::inspect::objects::Object;
+use crate::cli::inspect::{listed::Listed, objects::Object};
 
 const DRIVER: &str = "disk.example.com";
 const FINALIZER: &str = "external-attacher/disk-example-com";
@@ -21,23 +23,27 @@ fn ago(seconds: i64) -> String {
         .to_string()
 }
 
-fn parse<T: DeserializeOwned>(object: Value, patch: Value) -> T {
+fn parse<T: Object>(object: Value, patch: Value) -> T {
+    let is_namespaced = matches!(
+        T::RESOURCE,
+        "pods" | "persistentvolumeclaims" | "leases" | "events"
+    );
+    let namespace = if is_namespaced { "default" } else { "" };
     let object = merged(
         object,
-        json!({"metadata": {"namespace": "default", "uid": "u-1", "creationTimestamp": ago(10)}}),
+        json!({"metadata": {"namespace": namespace, "uid": "u-1", "creationTimestamp": ago(10)}}),
     );
     serde_json::from_value(merged(object, patch)).unwrap()
 }
 
-fn by_name<T: Object>(
-    objects: impl IntoIterator<Item = T>,
-) -> Option<std::collections::HashMap<String, T>> {
-    Some(
-        objects
-            .into_iter()
-            .map(|object| (object.name().to_owned(), object))
-            .collect(),
-    )
+fn by_name<T: Object>(objects: impl IntoIterator<Item = T>) -> Option<Listed<T>> {
+    let mut listed = Listed::new(String::new());
+    listed.add(objects);
+    Some(listed)
+}
+
+fn add<T: Object>(listed: &mut Option<Listed<T>>, object: T) {
+    listed.as_mut().unwrap().add([object]);
 }
 
 struct Case(Snapshot);
@@ -50,13 +56,16 @@ impl Case {
                 json!({}),
             )
         });
-        let claims = by_name([parse(objects::pvc("data", "pv"), json!({}))]).unwrap();
+        let claims = by_name([parse(objects::pvc("data", "pv"), json!({}))]);
         let cluster = Snapshot {
             now: ago(0).parse().unwrap(),
             drivers: by_name([]),
             nodes: by_name([]),
             csi_nodes: by_name(csi_nodes),
-            claims: [("default".into(), claims)].into(),
+            claims,
+            attachments: by_name([]),
+            pods: by_name([]),
+            events: by_name([]),
             ..Snapshot::default()
         };
         Self(cluster)
@@ -97,41 +106,36 @@ impl Case {
     fn node(self, name: &str, patch: Value) -> Self {
         let managed = json!({"volumes.kubernetes.io/controller-managed-attach-detach": "true"});
         let node = json!({"metadata": {"name": name, "annotations": managed}, "status": {"conditions": [{"type": "Ready", "status": "True"}]}});
-        self.with(|cluster| {
-            drop(
-                cluster
-                    .nodes
-                    .as_mut()
-                    .unwrap()
-                    .insert(name.into(), parse(node, patch)),
-            )
-        })
+        self.with(|cluster| add(&mut cluster.nodes, parse(node, patch)))
     }
 
     fn lease(self, holder: &str, renewed: i64) -> Self {
         let spec = json!({"holderIdentity": holder, "leaseDurationSeconds": 15, "renewTime": ago(renewed)});
         let lease = json!({"metadata": {"name": "external-attacher-leader-disk-example-com"}, "spec": spec});
-        self.with(|cluster| cluster.leases = Some(vec![parse(lease, json!({}))]))
+        self.with(|cluster| cluster.leases = by_name([parse(lease, json!({}))]))
     }
 
     fn pod(self, name: &str, node: &str, patch: Value) -> Self {
         let volumes = json!([{"name": "v", "persistentVolumeClaim": {"claimName": "data"}}, {"name": "tmp", "emptyDir": {}}]);
         let pod = json!({"metadata": {"name": name}, "spec": {"nodeName": node, "volumes": volumes}, "status": {"phase": "Pending"}});
-        self.with(|cluster| cluster.pods.push(parse(pod, patch)))
+        self.with(|cluster| add(&mut cluster.pods, parse(pod, patch)))
     }
 
     fn va(self, node: &str, patch: Value) -> Self {
         self.with(|cluster| {
-            cluster.attachments.push(parse(
-                objects::attachment(&format!("va-{node}"), DRIVER, "pv", node),
-                patch,
-            ))
+            add(
+                &mut cluster.attachments,
+                parse(
+                    objects::attachment(&format!("va-{node}"), DRIVER, "pv", node),
+                    patch,
+                ),
+            )
         })
     }
 
     fn within(self, scope: &Scope) -> Result<Report> {
         report(
-            self.0,
+            &self.0,
             scope,
             SignedDuration::from_secs(60),
             &Kubectl::default(),
@@ -151,6 +155,12 @@ impl Case {
     }
 }
 
+impl Report {
+    fn plain(&self) -> String {
+        self.text(Style::default())
+    }
+}
+
 fn taken() -> Value {
     json!({"metadata": {"finalizers": [FINALIZER]}})
 }
@@ -160,27 +170,6 @@ fn failing_detach(message: &str) -> Value {
         taken(),
         json!({"metadata": {"deletionTimestamp": ago(5)}, "status": {"attached": true, "detachError": {"message": message}}}),
     )
-}
-
-#[test]
-fn a_pod_whose_disk_is_in_use_elsewhere_is_told_where_and_by_whom() {
-    let report = Case::held()
-        .pod("old", "n1", json!({"status": {"phase": "Running"}}))
-        .report();
-    let expected = "\
-DRIVER            LEADER          LEASE
-disk.example.com  default/ctrl-0  fresh, renewed 2s ago
-
-POD          PVC   NODE  AGE  STATE    NEXT  CAUSE
-default/web  data  n2    10s  waiting  [1]   node n1 still holds the disk: pod old uses it there
-
-[1] held-by-pod
-    The volume fits one node at a time. Stop that pod (a Deployment needs strategy Recreate), or run both on one node:
-      kubectl -n default describe pod old
-
-0 stuck, 1 waiting.
-";
-    assert_eq!(report.text(), expected);
 }
 
 #[test]
@@ -203,7 +192,7 @@ fn json_version_1_keeps_its_fields() {
 fn the_taint_is_offered_only_for_a_machine_confirmed_off() {
     let silent = json!({"status": {"conditions": [{"type": "Ready", "status": "Unknown"}]}});
     let tainted = |key: &str| merged(silent.clone(), json!({"spec": {"taints": [{"key": key}]}}));
-    let text = |case: Case| case.report().text();
+    let text = |case: Case| case.report().plain();
 
     let was_off = tainted("node.cloudprovider.kubernetes.io/shutdown");
     for node in [silent.clone(), was_off] {
@@ -252,14 +241,14 @@ fn each_state_of_the_cluster_gives_its_cause() {
         (Case::new().pod("web", "n1", ephemeral), &[ClaimNotBound]),
         (
             Case::held().pv(json!({"spec": {"accessModes": ["ReadWriteMany"]}})),
-            &[NotRequested],
+            &[NotRequested, NotNeeded],
         ),
         (Case::held().va("n2", taken()), &[HeldByNode]),
         (waiting().va("n1", json!({})), &[NotPickedUp]),
         (
             waiting()
                 .va("n1", json!({}))
-                .with(|cluster| cluster.leases = Some(Vec::new())),
+                .with(|cluster| cluster.leases = by_name([])),
             &[NoAttacher],
         ),
         (
@@ -325,7 +314,7 @@ fn the_go_sidecars_errors_are_understood_without_the_objects() {
             SecretMissing,
         ),
         (
-            "rpc error: code = ResourceExhausted desc = 26 of 26",
+            "rpc error: code = ResourceExhausted desc = 26 of 26 slots",
             NodeFull,
         ),
         (
@@ -390,7 +379,7 @@ fn what_was_not_read_is_never_reported_as_missing() {
     assert_eq!(
         Case::new()
             .pod("web", "n1", json!({}))
-            .with(|cluster| cluster.claims.clear())
+            .with(|cluster| cluster.claims = None)
             .causes(),
         []
     );
@@ -420,7 +409,7 @@ fn a_failing_detach_is_shown_with_the_pod_that_it_blocks_whatever_the_filter() {
     );
     let report = case
         .within(&Scope {
-            pod: Some("web".into()),
+            target: Some((Kind::Pod, "web".into())),
             node: Some("n2".into()),
             ..Scope::default()
         })
@@ -457,7 +446,7 @@ fn a_failing_detach_names_the_recorded_disk_and_every_node_id() {
             ),
         )
         .report()
-        .text();
+        .plain();
     assert!(
         text.contains("disk vol-old is not attached to node ID id-a or id-b or id-n1."),
         "{text}"
@@ -474,7 +463,7 @@ fn a_detach_that_fails_for_the_attachers_own_trouble_is_not_offered_the_patch() 
         ("waiting for the driver: nothing answers", "driver-away"),
         ("could not mark as detached: forbidden", "attacher-error"),
     ] {
-        let text = Case::new().va("n1", failing_detach(error)).report().text();
+        let text = Case::new().va("n1", failing_detach(error)).report().plain();
         assert!(text.contains(cause) && !text.contains("patch"), "{text}");
     }
 }
@@ -488,7 +477,7 @@ fn a_detach_that_waits_for_an_attachment_on_the_same_machine_is_never_offered_th
             uid: "uid".into(),
         });
         let case = Case::new().va("n1", failing_detach(&wait.to_string()));
-        let text = case.report().text();
+        let text = case.report().plain();
         assert!(text.contains("Leave this attachment as it is"), "{text}");
         assert!(
             !text.contains("patch") && !text.contains("remove"),
@@ -508,28 +497,12 @@ fn no_mount_option_and_no_escape_sequence_is_printed() {
         .pv(json!({"spec": {"mountOptions": ["password=hunter2"]}}))
         .lease("\x1b]0;x\x07", 1)
         .report();
-    for output in [report.text(), output::json(&report).unwrap()] {
+    for output in [report.plain(), output::json(&report).unwrap()] {
         assert!(
             output.contains("bad ***") && !output.contains(['\x1b', '\x07', '\u{9b}']),
             "{output}"
         );
     }
-}
-
-#[test]
-fn rows_with_one_fault_share_one_next_step() {
-    let text = Case::failed("rpc error: code = Internal desc = no")
-        .pod("web-2", "n1", json!({}))
-        .report()
-        .text();
-    assert_eq!(
-        (
-            text.matches("STUCK  [1]").count(),
-            text.matches("driver-error").count()
-        ),
-        (2, 1),
-        "{text}"
-    );
 }
 
 #[test]
@@ -551,7 +524,7 @@ fn a_mistyped_driver_is_an_error_and_not_good_news() {
 fn a_lease_holder_never_becomes_a_flag_of_a_suggested_command() {
     let text = |holder| {
         let case = Case::new().va("n1", taken()).lease(holder, 1);
-        case.report().text()
+        case.report().plain()
     };
     assert!(text("ctrl-0").contains("kubectl -n default logs ctrl-0 "));
     assert!(!text("--server=https://example.com").contains("kubectl"));
@@ -569,7 +542,7 @@ fn a_lease_is_as_old_as_the_api_server_says_whatever_its_holders_clock() {
             "spec": {"holderIdentity": "ctrl-0", "leaseDurationSeconds": 15, "renewTime": claimed},
         });
         let case = Case::new().va("n1", json!({}));
-        case.with(|cluster| cluster.leases = Some(vec![parse(lease, json!({}))]))
+        case.with(|cluster| cluster.leases = by_name([parse(lease, json!({}))]))
             .causes()
     };
     assert_eq!(causes(&ago(600), 2), [NotPickedUp]);
@@ -603,7 +576,7 @@ fn the_holder_that_the_attacher_waits_for_is_named_while_it_exists() {
 fn a_running_pod_is_shown_only_when_it_lost_its_disk() {
     let causes = |status: Value| {
         let scope = Scope {
-            pod: Some("web".into()),
+            target: Some((Kind::Pod, "web".into())),
             ..Scope::default()
         };
         let case = Case::new().pod("web", "n1", json!({"status": {"phase": "Running"}}));
@@ -636,7 +609,7 @@ fn the_patch_is_withheld_while_the_record_of_what_to_verify_is_unreadable() {
             failing_detach("no"),
             json!({"metadata": {"annotations": annotations}}),
         );
-        let text = Case::new().va("n1", patch).report().text();
+        let text = Case::new().va("n1", patch).report().plain();
         assert!(
             text.contains("are unknown: annotation") && !text.contains("patch"),
             "{text}"

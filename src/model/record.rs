@@ -83,11 +83,13 @@ impl Record {
             version: u32,
         }
 
-        let Versioned { version } = serde_json::from_str(text).map_err(|_| RecordError::Damaged)?;
-        if version != VERSION {
-            return Err(RecordError::Version(version));
-        }
-        let mut record: Self = serde_json::from_str(text).map_err(|_| RecordError::Damaged)?;
+        let record = serde_json::from_str::<Self>(text).ok();
+        let Some(mut record) = record.filter(|it| it.version == VERSION) else {
+            return Err(match serde_json::from_str(text) {
+                Ok(Versioned { version }) if version != VERSION => RecordError::Version(version),
+                _ => RecordError::Damaged,
+            });
+        };
         // An empty node ID would detach the disk from every node.
         if record.handle.is_empty() || record.node_ids.iter().any(|id| id.is_empty()) {
             return Err(RecordError::Damaged);

@@ -41,8 +41,9 @@ impl Queue {
         }
         state.bytes += line.len();
         state.lines.push_back(line.into());
-        drop(state);
-        self.changed.notify_all();
+        if state.lines.len() == 1 {
+            self.changed.notify_all();
+        }
     }
 
     /// Waits for lines, and writes all that there are.

@@ -70,4 +70,8 @@ jobs:
       - name: Publish the files
         env:
           GH_TOKEN: ${{ github.token }}
-        run: sed 's/^/    /' references | gh release create "$GITHUB_REF_NAME" dist/* --verify-tag --generate-notes --notes-file -
+          # Otherwise v1.0.0-rc.1 would become the latest release.
+          PRERELEASE: ${{ contains(github.ref_name, '-') }}
+        run: |
+          sed 's/^/    /' references |
+            gh release create "$GITHUB_REF_NAME" dist/* --verify-tag --prerelease="$PRERELEASE" --generate-notes --notes-file -

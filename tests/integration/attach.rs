@@ -190,7 +190,9 @@ async fn errors_reach_the_status_back_off_and_are_cleared() -> Result<()> {
         message,
         "rpc error: code = ResourceExhausted desc = no free slot"
     );
-    assert_eq!(w.status("a").await?["attachError"]["errorCode"], 8);
+    // An older server drops the field, and must still take the message.
+    let code = json!((w.kubernetes_minor().await? >= 33).then_some(8));
+    assert_eq!(w.status("a").await?["attachError"]["errorCode"], code);
 
     w.called(Verb::Publish, 4).await?;
     for (pair, least) in w.driver.calls().windows(2).zip([100, 200, 400]) {

@@ -4,14 +4,40 @@ use anyhow::Result;
 use http::Method;
 use serde_json::{Value, json};
 use testbed::objects::{ATTACHMENTS, PVS};
-use testbed::until;
+use testbed::{Cluster, Options, until};
+use tokio::sync::OnceCell;
 
 use crate::world::{NODE_ID, World, settle};
 
-const ADMISSION: &str = "/apis/admissionregistration.k8s.io/v1";
+/// Before this Kubernetes, policies are a beta that has to be turned on.
+const STABLE_FROM: u32 = 30;
+
+async fn world() -> Result<World<'static>> {
+    static WITH_BETA: OnceCell<Cluster> = OnceCell::const_new();
+    let w = World::new().await?;
+    if w.kubernetes_minor().await? >= STABLE_FROM {
+        return Ok(w);
+    }
+    let options = Options {
+        api_server_flags: vec![
+            "--feature-gates=ValidatingAdmissionPolicy=true".into(),
+            "--runtime-config=admissionregistration.k8s.io/v1beta1=true".into(),
+        ],
+        ..Options::default()
+    };
+    World::on(
+        WITH_BETA
+            .get_or_try_init(|| Cluster::start(options))
+            .await?,
+    )
+}
 
 /// Denies or warns of each update of attachment `a` that has our record. `message` is CEL.
 async fn policy(w: &World<'_>, action: &str, message: &str) -> Result<()> {
+    let admission = match w.kubernetes_minor().await? {
+        ..STABLE_FROM => "/apis/admissionregistration.k8s.io/v1beta1",
+        _ => "/apis/admissionregistration.k8s.io/v1",
+    };
     let name = w.name("a");
     let rule = json!({
         "apiGroups": ["storage.k8s.io"], "apiVersions": ["v1"], "operations": ["UPDATE"],
@@ -27,11 +53,11 @@ async fn policy(w: &World<'_>, action: &str, message: &str) -> Result<()> {
         let spec = json!({"policyName": name, "validationActions": [action]});
         let binding = json!({"metadata": {"name": name}, "spec": spec});
         w.api
-            .create(&format!("{ADMISSION}/validatingadmissionpolicies"), &policy)
+            .create(&format!("{admission}/validatingadmissionpolicies"), &policy)
             .await?;
         w.api
             .create(
-                &format!("{ADMISSION}/validatingadmissionpolicybindings"),
+                &format!("{admission}/validatingadmissionpolicybindings"),
                 &binding,
             )
             .await
@@ -52,7 +78,7 @@ async fn policy(w: &World<'_>, action: &str, message: &str) -> Result<()> {
 #[tokio::test]
 async fn the_api_servers_errors_and_warnings_are_logged_without_mount_options() -> Result<()> {
     for action in ["Deny", "Warn"] {
-        let w = World::new().await?;
+        let w = world().await?;
         w.node("n1").await?;
         let inline = json!({
             "accessModes": ["ReadWriteOnce"], "mountOptions": ["password=swordfish"],
@@ -76,7 +102,7 @@ async fn the_api_servers_errors_and_warnings_are_logged_without_mount_options() 
 
 #[tokio::test]
 async fn a_refused_record_is_no_lost_disk_and_blocks_no_detach() -> Result<()> {
-    let w = World::new().await?;
+    let w = world().await?;
     let finalizers = json!([w.finalizer()]);
     w.node("n1").await?;
     w.pv("a", json!({"metadata": {"finalizers": finalizers}}))

@@ -71,6 +71,13 @@ impl<'c> World<'c> {
         })
     }
 
+    /// The 34 of Kubernetes 1.34.
+    pub async fn kubernetes_minor(&self) -> Result<u32> {
+        let about = self.api.get("", "version").await?.unwrap_or_default();
+        let version = about["gitVersion"].as_str().unwrap();
+        Ok(version.split('.').nth(1).unwrap().parse()?)
+    }
+
     /// The name in the cluster of this world's object.
     pub fn name(&self, short: &str) -> String {
         format!("{}-{short}", self.prefix)

@@ -117,6 +117,11 @@ impl ConfigBuilder {
         self.set(|given| _ = given.lease_labels.insert(key.into(), value.into()))
     }
 
+    /// Whether to only log what would be done: no Lease, no writes, no attach and no detach.
+    pub fn dry_run(self, on: bool) -> Self {
+        self.set(|given| given.dry_run = on)
+    }
+
     /// Checks the options against each other.
     ///
     /// # Errors
@@ -156,6 +161,9 @@ mod tests {
     fn each_option_is_the_flag_of_its_name() {
         let flags = |line: &str| Config::from_args(line.split_whitespace()).unwrap();
         assert_eq!(builder().build().unwrap(), flags("-csi-address=/csi.sock"));
+        let watching = builder().dry_run(true).drift_repair(false);
+        let expected = flags("-csi-address=/csi.sock -dry-run -drift-repair=false");
+        assert_eq!(watching.build().unwrap(), expected);
         let seconds = Duration::from_secs;
         let built = builder()
             .timeout(seconds(1))

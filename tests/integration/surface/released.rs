@@ -50,6 +50,7 @@ fn items(config: lib::Config, attacher: lib::Attacher, mut handle: lib::Handle) 
     let _: Setter<Duration> = Builder::leader_election_renew_deadline;
     let _: Setter<Duration> = Builder::leader_election_retry_period;
     let _: fn(Builder, String, String) -> Builder = Builder::leader_election_label;
+    let _: Setter<bool> = Builder::dry_run;
     let _: fn(Builder) -> Result<lib::Config, lib::ConfigError> = Builder::build;
 
     shared::<lib::Attacher>();

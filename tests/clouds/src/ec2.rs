@@ -241,6 +241,14 @@ impl Ec2 {
             (Some(_), _) if is_attach => {
                 return Ok((StatusCode::BAD_REQUEST, error("VolumeInUse", volume)));
             }
+            // It would also give one name to two volumes, when two replicas choose the same.
+            (None, Some(_)) if is_attach && self.has_name(instance, form).await => {
+                let refusal = error(
+                    "InvalidParameterValue",
+                    "Attachment point is already in use",
+                );
+                return Ok((StatusCode::BAD_REQUEST, refusal));
+            }
             (Some((holder, _)), Some(machines)) if holder == *instance => {
                 tokio::task::block_in_place(|| machines.unplug(instance, volume));
             }
@@ -252,6 +260,14 @@ impl Ec2 {
             tokio::task::block_in_place(|| machines.plug(instance, volume, &serial));
         }
         Ok((status, xml))
+    }
+
+    async fn has_name(&self, instance: &str, attach: &Map) -> bool {
+        let fields = [("InstanceId.1", instance)];
+        let xml = Box::pin(self.direct("DescribeInstances", &fields)).await;
+        let name = attach.get("Device");
+        name.zip(xml.ok())
+            .is_some_and(|(name, xml)| xml.contains(&format!("<deviceName>{name}<")))
     }
 
     async fn relay(&self, mut form: Map) -> Result<(StatusCode, String)> {

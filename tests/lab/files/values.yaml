@@ -26,6 +26,7 @@ extraObjects:
           labels: {app: lab-node}
         spec:
           serviceAccountName: lab-attacher
+          hostNetwork: true
           tolerations:
             - operator: Exists
           containers:

@@ -17,10 +17,10 @@ const GUEST: &[&str] = &[
     "busybox",
     "containerd",
     "containernetworking-plugins",
+    "crun",
     "kmod",
     "linux-image-cloud-amd64",
     "mount",
-    "runc",
     "udev",
 ];
 /// What the Dockerfile gives the disk driver, and `sleep` for a pod's sandbox.

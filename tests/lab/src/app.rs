@@ -108,8 +108,8 @@ impl App {
             .await
     }
 
-    pub async fn delete_pod(&self, lab: &Lab) -> Result<()> {
-        lab.api.delete(PODS, &format!("{}-0", self.name)).await
+    pub fn pod(&self) -> String {
+        format!("{}-0", self.name)
     }
 
     /// Returns the time from the pod's deletion to its first write on the other node.
@@ -117,7 +117,7 @@ impl App {
         let old = self.writing(lab).await?;
         lab.cordon(old.node, true).await?;
         let start = Instant::now();
-        self.delete_pod(lab).await?;
+        lab.api.delete(PODS, &self.pod()).await?;
         let written = self.await_successor(lab, old, old.node.other()).await?;
         lab.cordon(old.node, false).await?;
         Ok(written - start)
@@ -126,7 +126,7 @@ impl App {
     /// Replaces the pod on the node that it has.
     pub async fn restart(&self, lab: &Lab, old: Writer) -> Result<()> {
         lab.cordon(old.node.other(), true).await?;
-        self.delete_pod(lab).await?;
+        lab.api.delete(PODS, &self.pod()).await?;
         self.await_successor(lab, old, old.node).await?;
         lab.cordon(old.node.other(), false).await
     }
@@ -197,7 +197,8 @@ fn stateful_set(name: &str, volume: Volume) -> Result<Value> {
     Ok(json!({
         "metadata": {"name": name},
         "spec": {"selector": {"matchLabels": labels}, "template": {"metadata": {"labels": labels}, "spec": {
-            "automountServiceAccountToken": false,
+            // Both save an emulated guest time at each start.
+            "automountServiceAccountToken": false, "hostNetwork": true,
             "containers": [merged(container, access)],
             "volumes": [{"name": "data", "persistentVolumeClaim": {"claimName": name}}],
         }}},

@@ -94,3 +94,16 @@ pub async fn set_container(lab: &Lab, container: &Value) -> Result<()> {
     lab.api.patch(DEPLOYMENTS, NAME, &patch).await?;
     await_rollout(lab).await
 }
+
+/// The report of `csi-attacher status`. It runs from the image, on this node.
+pub async fn status(node: Node) -> Result<Value> {
+    let script = format!(
+        "ctr --namespace=k8s.io run --rm --runc-binary=crun --net-host \
+         --mount=type=bind,src=/etc,dst=/etc,options=rbind:ro {OUR_IMAGE} status \
+         /csi-attacher status --kubeconfig=/etc/kubeconfig -o json </dev/null || [ $? = 1 ]"
+    );
+    let output = node.run(&script).await?;
+    let report = output.lines().find(|line| line.starts_with('{'));
+    let report = report.with_context(|| format!("`status` made no report: {output}"))?;
+    Ok(serde_json::from_str(report)?)
+}

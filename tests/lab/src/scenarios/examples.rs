@@ -11,7 +11,8 @@ use super::moves;
 use crate::app::{App, Volume};
 use crate::cloud::Backend;
 use crate::guest::Node;
-use crate::lab::Lab;
+use crate::lab::{Lab, items};
+use crate::release;
 
 const DRIVER: &str = "disk.csi.example.com";
 const CLASS: Volume = Volume::OfClass("disk-driver");
@@ -22,7 +23,15 @@ pub async fn run(lab: &Lab) -> Result<()> {
     on_loop(lab).await.context("the loop example")?;
     with_the_mock(lab)
         .await
-        .context("the mock driver's example")
+        .context("the mock driver's example")?;
+
+    // Helm leaves each release's Lease behind.
+    lab.until("`status` lists no uninstalled driver", async || {
+        let report = release::status(Node::ALL[0]).await?;
+        let names = items(&report["drivers"]).map(|it| &it["name"]);
+        Ok(Vec::from_iter(names) == [lab.cloud.backend().driver()])
+    })
+    .await
 }
 
 async fn on_the_cloud(lab: &Lab) -> Result<()> {

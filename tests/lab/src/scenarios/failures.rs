@@ -1,8 +1,11 @@
 //! A machine, the driver or a disk goes away without warning.
 
+use std::time::UNIX_EPOCH;
+
 use anyhow::{Context, Result, ensure};
 
-use crate::lab::Lab;
+use crate::guest::Node;
+use crate::lab::{Lab, items};
 use crate::release;
 
 pub async fn power_cut(lab: &Lab) -> Result<()> {
@@ -53,6 +56,7 @@ pub async fn killed_driver(lab: &Lab) -> Result<()> {
 pub async fn pulled_disk(lab: &Lab) -> Result<()> {
     let app = lab.resident().await?;
     let (old, disk) = (app.writing(lab).await?, app.plugged(lab)?);
+    next_second(lab, old.node).await?;
     lab.ledger.book().expect_failure(&app.name);
     let instance = &lab.guests.instance(disk.node).id;
     lab.cloud.detach(instance, &app.disk, &disk.label).await?;
@@ -71,5 +75,29 @@ pub async fn pulled_disk(lab: &Lab) -> Result<()> {
         "the repair gave the disk to {}",
         back.node
     );
-    app.restart(lab, old).await
+
+    let causes = async || {
+        let report = release::status(old.node).await?;
+        let rows = items(&report["waits"]).filter(|row| row["pod"] == app.pod());
+        anyhow::Ok(Vec::from_iter(rows.map(|row| row["cause"].clone())))
+    };
+    let is_told = async || Ok(causes().await? == ["disk-was-lost"]);
+    lab.until("`status` says to restart the pod", is_told)
+        .await?;
+    next_second(lab, old.node).await?;
+    app.restart(lab, old).await?;
+    let is_calm = async || Ok(causes().await?.is_empty());
+    lab.until("`status` has nothing on the new pod", is_calm)
+        .await
+}
+
+/// `status` orders a mount and a repair by whole seconds, on two clocks that may differ.
+async fn next_second(lab: &Lab, node: Node) -> Result<()> {
+    let clocks = async || {
+        let guest: u64 = node.run("date +%s").await?.trim().parse()?;
+        anyhow::Ok([guest, UNIX_EPOCH.elapsed()?.as_secs()])
+    };
+    let before = clocks().await?.into_iter().max();
+    let have_passed = async || Ok(clocks().await?.into_iter().min() > before);
+    lab.until("both clocks have moved on", have_passed).await
 }

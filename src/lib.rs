@@ -61,6 +61,6 @@ pub use prometheus;
 #[doc(hidden)]
 pub use self::cli::cli;
 pub use self::{
-    config::{Config, ConfigBuilder, ConfigError},
+    config::{Config, ConfigBuilder, ConfigError, ConfigErrorKind},
     run::{Attacher, Error, ErrorKind, Handle, run},
 };

@@ -77,6 +77,32 @@ impl Config {
 #[error(transparent)]
 pub struct ConfigError(pub(crate) Refusal);
 
+/// What a [`ConfigError`] is about.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum ConfigErrorKind {
+    /// The command line has `--help`.
+    Help,
+    /// The command line has `--version`.
+    Version,
+    /// A flag is unknown, or a value is bad.
+    Invalid,
+    /// Good values do not go together.
+    Conflict,
+}
+
+impl ConfigError {
+    /// What it is about.
+    pub fn kind(&self) -> ConfigErrorKind {
+        match self.0 {
+            Refusal::Help => ConfigErrorKind::Help,
+            Refusal::Version => ConfigErrorKind::Version,
+            Refusal::Usage(_) => ConfigErrorKind::Invalid,
+            Refusal::Conflict(_) => ConfigErrorKind::Conflict,
+        }
+    }
+}
+
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 pub(crate) enum Refusal {
     #[error("--help was given")]

@@ -148,7 +148,7 @@ impl Handle {
     }
 
     /// Whether this replica does the work, as `csi_attacher_leader` says. Without leader election
-    /// it does, once it has listed the objects.
+    /// it does, once it has listed the objects. A dry run never does.
     ///
     /// This is a report and no lock: after the process was frozen, it is stale for a moment.
     pub fn is_leader(&self) -> bool {
@@ -156,7 +156,8 @@ impl Handle {
         health.leads && health.has_listed
     }
 
-    /// Waits until either answer may have changed. Returns `false` once the attacher has ended.
+    /// Waits until either answer may have changed. The attacher's end is the last change, and
+    /// every call after that one returns `false`.
     pub async fn changed(&mut self) -> bool {
         self.0.changed().await.is_ok()
     }

@@ -6,7 +6,9 @@ use std::time::Duration;
 
 use anyhow::Result;
 use csi_attacher::prometheus::{IntGauge, Registry, TextEncoder};
-use csi_attacher::{Attacher, Config, ConfigBuilder, Error, ErrorKind, Handle, kube};
+use csi_attacher::{
+    Attacher, Config, ConfigBuilder, ConfigErrorKind, Error, ErrorKind, Handle, kube,
+};
 use mock_driver::Verb;
 use serde_json::json;
 use testbed::objects::LEASES;
@@ -99,6 +101,22 @@ async fn a_handle_follows_readiness_and_leadership() -> Result<()> {
     wait_for(&mut standby, Handle::is_leader).await?;
     w.driver.stop().await;
     wait_for(&mut standby, |handle| !handle.is_ready()).await
+}
+
+#[test]
+fn each_refused_command_line_has_its_kind() {
+    for (flags, kind) in [
+        ("--help", ConfigErrorKind::Help),
+        ("--version", ConfigErrorKind::Version),
+        ("--timeout=soon", ConfigErrorKind::Invalid),
+        (
+            "--http-endpoint=:1 --metrics-address=:2",
+            ConfigErrorKind::Conflict,
+        ),
+    ] {
+        let error = Config::from_args(flags.split(' ')).unwrap_err();
+        assert_eq!(error.kind(), kind, "{flags}");
+    }
 }
 
 #[tokio::test]

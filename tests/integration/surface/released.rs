@@ -75,4 +75,12 @@ fn items(config: lib::Config, attacher: lib::Attacher, mut handle: lib::Handle) 
     let _ = lib::ErrorKind::DriverUnusable;
     let _ = lib::ErrorKind::DriverRenamed;
     let _ = lib::ErrorKind::LeaseLost;
+
+    shared::<lib::ConfigErrorKind>();
+    value::<lib::ConfigErrorKind>();
+    let _: fn(&lib::ConfigError) -> lib::ConfigErrorKind = lib::ConfigError::kind;
+    let _ = lib::ConfigErrorKind::Help;
+    let _ = lib::ConfigErrorKind::Version;
+    let _ = lib::ConfigErrorKind::Invalid;
+    let _ = lib::ConfigErrorKind::Conflict;
 }

@@ -130,11 +130,12 @@ fn each_field_can_be_set_and_text_stays_text() -> Result<()> {
     }
 
     let ca = json!({"name": "ca", "mountPath": "/ca"});
-    let keys = json!({"volumeMounts": [ca], "portName": "http", "securityContext": {}, "livenessProbe": false});
+    let keys = json!({"volumeMounts": [ca], "port": true, "portName": "http", "securityContext": {}, "livenessProbe": false});
     let made = container(&parent, keys)?;
     let socket = json!({"name": "socket-dir", "mountPath": "/csi"});
     assert_eq!(made["volumeMounts"], json!([socket, ca]));
     assert_eq!(made["securityContext"]["readOnlyRootFilesystem"], true);
+    assert_eq!(made["ports"][0]["containerPort"], 9810);
     assert_eq!(made["readinessProbe"]["httpGet"]["port"], "http");
     assert_eq!(made.get("livenessProbe"), None);
     Ok(())

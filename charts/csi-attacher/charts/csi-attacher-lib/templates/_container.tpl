@@ -23,7 +23,7 @@ A key that is absent or empty gets its default. Where the default is a whole fie
 {{- fail (printf "csi-attacher-lib.container: imagePullPolicy must be Always, IfNotPresent or Never, not %q" .imagePullPolicy) }}
 {{- end }}
 {{- $listens := ne (toJson .port) "false" }}
-{{- $port := .port | default 9810 | int }}
+{{- $port := ternary 0 .port (kindIs "bool" .port) | default 9810 | int }}
 {{- if or (lt $port 1) (gt $port 65535) }}
 {{- fail (printf "csi-attacher-lib.container: port must be from 1 to 65535, not %v" .port) }}
 {{- end }}

@@ -19,6 +19,8 @@ jobs:
           persist-credentials: false
           # A test reads the history of the released surface.
           fetch-depth: 0
+      - name: Check that the tag is the crate's version
+        run: grep --line-regexp --fixed-strings "version = \"${GITHUB_REF_NAME#v}\"" Cargo.toml
       - name: Install the toolchains
         run: |
           rustup toolchain install 1.95.0 --profile minimal --component clippy,rustfmt --target aarch64-unknown-linux-gnu

@@ -25,11 +25,12 @@ use self::build::PLATFORMS;
 use self::parts::Parts;
 
 const PROGRAM: &str = "csi-attacher";
+const NO_REPOSITORY: &str = "http://localhost/csi-attacher";
 
 #[derive(clap::Args)]
 pub struct Args {
     /// The repository's web page. krew's manifest points below it, at releases/download/v<VERSION>/
-    #[arg(long, value_name = "URL", default_value = "http://localhost/csi-attacher", value_parser = web_page)]
+    #[arg(long, value_name = "URL", default_value = NO_REPOSITORY, value_parser = web_page)]
     repository: String,
 }
 
@@ -66,6 +67,11 @@ pub fn run(args: &Args) -> Result<()> {
         (files.iter()).try_for_each(|(name, bytes)| fs::write(folder.join(name), bytes))
     };
     write().with_context(|| format!("cannot write {}", folder.display()))?;
+    if args.repository == NO_REPOSITORY {
+        eprintln!(
+            "warning: the files point at {NO_REPOSITORY}. To publish them, give --repository"
+        );
+    }
     println!("{}", folder.display());
     Ok(())
 }

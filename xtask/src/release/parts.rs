@@ -1,15 +1,16 @@
 //! What others wrote and a release holds: crates, Rust's standard library, the C runtime and the CAs.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::fs;
 use std::path::{Path, PathBuf};
 use std::process::Command;
-use std::{env, fs};
 
 use anyhow::{Context, Result, ensure};
 use serde::Deserialize;
 use testbed::build::{cargo, workspace};
 
-use super::{PROGRAM, build::Platform, output_of};
+use super::build::{Platform, rustc};
+use super::{PROGRAM, output_of};
 use crate::ci::files;
 
 /// Its list of CAs is a file in the image.
@@ -46,6 +47,7 @@ struct Package {
     version: String,
     license: Option<String>,
     authors: Vec<String>,
+    repository: Option<String>,
     manifest_path: PathBuf,
 }
 
@@ -57,7 +59,7 @@ impl Parts {
         let Metadata { packages } = serde_json::from_str(&output_of(&mut metadata)?)?;
         let mut linked = linked_crates(platforms)?;
         let (mut program, mut others, mut cas) = (None, BTreeMap::new(), None);
-        for package in packages {
+        for package in &packages {
             let url = crate_url(&package.name, &package.version);
             let uses = match linked.remove(&url) {
                 Some(uses) => uses,
@@ -66,12 +68,12 @@ impl Parts {
             };
             let mut part = Part {
                 // Old crates write a slash.
-                licence: (package.license.map(|it| it.replace('/', " OR ")))
+                licence: (package.license.as_ref().map(|it| it.replace('/', " OR ")))
                     .with_context(|| format!("{url} names no licence"))?,
-                name: package.name,
-                version: package.version,
+                name: package.name.clone(),
+                version: package.version.clone(),
                 package_url: url.clone(),
-                authors: package.authors,
+                authors: package.authors.clone(),
                 notices: Vec::new(),
                 uses,
             };
@@ -82,7 +84,7 @@ impl Parts {
             if part.name == CA_CRATE {
                 cas = Some(url.clone());
             }
-            part.notices = notices_beside(&package.manifest_path)?;
+            part.notices = notices_of(package, &packages)?;
             others.insert(url, part);
         }
         ensure!(linked.is_empty(), "cargo does not describe {linked:?}");
@@ -92,8 +94,7 @@ impl Parts {
     }
 
     pub fn add_toolchain(&mut self, platforms: &[Platform]) -> Result<()> {
-        let rustc = env::var_os("RUSTC").unwrap_or_else(|| "rustc".into());
-        let version = output_of(Command::new(&rustc).arg("--version"))?;
+        let version = output_of(rustc().arg("--version"))?;
         let version = version.split(' ').nth(1).context("rustc has no version")?;
         self.add(Part {
             name: "rust-std".into(),
@@ -108,7 +109,7 @@ impl Parts {
             let target = platform.target;
             let print = ["--print=target-libdir", "--target", target];
             ensure!(
-                Path::new(&output_of(Command::new(&rustc).args(print))?).exists(),
+                Path::new(&output_of(rustc().args(print))?).exists(),
                 "Rust lacks the standard library for {target}: run rustup target add {target}"
             );
             let mut glibc = system_library(platform, "libc.a", "LGPL-2.1-or-later")?;
@@ -161,6 +162,27 @@ fn linked_crates(platforms: &[Platform]) -> Result<BTreeMap<String, BTreeSet<Str
         path.push(url);
     }
     Ok(linked)
+}
+
+/// Some crates are published without their licence. One from the same repository may have it.
+fn notices_of(package: &Package, all: &[Package]) -> Result<Vec<PathBuf>> {
+    let is_sibling = |other: &&Package| {
+        other.repository.is_some()
+            && (&other.repository, &other.license) == (&package.repository, &package.license)
+    };
+    for candidate in [package].into_iter().chain(all.iter().filter(is_sibling)) {
+        let found = notices_beside(&candidate.manifest_path)?;
+        if !found.is_empty() {
+            return Ok(found);
+        }
+    }
+    // Its text names no author, so ours serves.
+    ensure!(
+        package.license.as_deref() == Some("Apache-2.0"),
+        "the crate {} comes without the text of its licence",
+        package.name
+    );
+    Ok(vec![workspace().join("LICENSE")])
 }
 
 /// At any depth, since a crate may carry others' code.

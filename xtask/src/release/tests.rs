@@ -98,6 +98,10 @@ fn the_sbom_and_the_notices_name_what_is_linked_and_nothing_else() -> Result<()>
     let direct = sbom["dependencies"][0]["dependsOn"].to_string();
     assert!(direct.contains("/kube@") && !direct.contains("/kube-client@"));
     assert!(notices.contains("Permission is hereby granted"));
+    for part in release.parts.others.values() {
+        let with_text = format!("\n{} {}: {} [", part.name, part.version, part.licence);
+        assert!(notices.contains(&with_text), "{} has no text", part.name);
+    }
     Ok(())
 }
 

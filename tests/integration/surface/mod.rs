@@ -1,7 +1,7 @@
 //! What users have been offered stays. `released.txt` lists it, and `released.rs` has the Rust items.
 //!
-//! A new flag, metric, chart value or JSON field fails the first test, which prints the lines to add.
-//! New routes and Rust items cannot be discovered, so their authors add them.
+//! A new flag, metric, chart value, JSON field or cause fails the first test, which prints the lines to add.
+//! New routes, commands, hidden flags and Rust items cannot be discovered, so their authors add them.
 
 mod offered;
 mod released;
@@ -24,7 +24,7 @@ fn is_listed_item(line: &str) -> bool {
 }
 
 fn is_rust_item(line: &str) -> bool {
-    line.contains("lib::") || line.contains("Builder::")
+    is_listed_item(line) && !line.starts_with("//") && !line.starts_with("use ")
 }
 
 fn items<'a>(lines: impl Iterator<Item = &'a str>, is_item: fn(&str) -> bool) -> Items {

@@ -15,7 +15,7 @@ use crate::command::output_of;
 use crate::status::stage::{ours, rule, run};
 use crate::world::{BINARY, Http, LONG_LEASE, World};
 
-/// Routes cannot be listed, so those in `released` are tried.
+/// Routes and command lines cannot be listed, so those in `released` are tried.
 pub async fn all(released: &Items) -> Result<Items> {
     let mut items = Items::new();
     flags("csi-attacher", BINARY.as_ref(), &[], &mut items)?;
@@ -25,6 +25,15 @@ pub async fn all(released: &Items) -> Result<Items> {
     for driver in ["mock-driver", "disk-driver"] {
         flags(driver, &build::binary(driver)?, &[], &mut items)?;
     }
+    for line in released.iter().filter_map(|it| it.strip_prefix("runs ")) {
+        if output_of(Command::new(BINARY).args(line.split(' '))).is_ok() {
+            items.insert(format!("runs {line}"));
+        }
+    }
+    // A unit test ties these headings to the causes that `status` can name.
+    let runbook = fs::read_to_string(build::workspace().join("docs/operating.md"))?;
+    let causes = (runbook.lines()).filter_map(|it| it.strip_prefix("### `")?.strip_suffix('`'));
+    items.extend(causes.map(|cause| format!("cause {cause}")));
     let schema = serde_json::from_slice(&fs::read(chart().join("values.schema.json"))?)?;
     values("value ", &schema, &mut items);
     templates(&mut items)?;

@@ -79,6 +79,7 @@ fn run() -> Result<()> {
         return records::workload::run(&serde_json::from_str(&task)?);
     }
     let mut args = Args::parse();
+    ensure!(args.rounds > 0 || args.keep, "--rounds=0 needs --keep");
     let mut not_run = Vec::new();
     if args.scenarios.is_empty() {
         (args.scenarios, not_run) =
@@ -111,7 +112,6 @@ fn enter_namespace(parts: &Parts) -> Result<()> {
 }
 
 async fn play(args: &Args, parts: &Parts) -> Result<()> {
-    ensure!(args.rounds > 0 || args.keep, "--rounds=0 needs --keep");
     for (index, &backend) in args.backend.iter().enumerate() {
         let start = Instant::now();
         let lab = Lab::start(parts, backend).await?;

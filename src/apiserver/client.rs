@@ -10,7 +10,7 @@ use bytes::Bytes;
 use http::{Method, header};
 use http_body_util::BodyExt;
 use kube::core::Status;
-use serde::{Deserialize, de::DeserializeOwned};
+use serde::{Deserialize, Serialize, de::DeserializeOwned};
 use tokio::{select, sync::watch, time::sleep};
 use tower::{BoxError, ServiceExt};
 use tracing::warn;
@@ -77,10 +77,11 @@ impl HttpRequest {
         }
     }
 
-    fn write(verb: &'static str, method: Method, path: String, body: &serde_json::Value) -> Self {
+    fn write(verb: &'static str, method: Method, path: String, body: &impl Serialize) -> Self {
         Self {
             method,
-            body: body.to_string().into(),
+            // Only a map with keys that are not text can fail, and no body has one.
+            body: serde_json::to_vec(body).unwrap_or_default().into(),
             deadline: WRITE_DEADLINE,
             ..Self::read(verb, path)
         }
@@ -117,14 +118,16 @@ impl HttpRequest {
         Self::write("update", Method::PUT, path, body)
     }
 
-    /// A list of operations is a JSON Patch, and an object a strategic merge.
-    pub fn patch(path: String, body: &serde_json::Value) -> Self {
-        let content_type = match body.is_array() {
-            true => "application/json-patch+json",
-            false => "application/strategic-merge-patch+json",
-        };
+    pub fn json_patch(path: String, operations: &[impl Serialize]) -> Self {
         Self {
-            content_type,
+            content_type: "application/json-patch+json",
+            ..Self::write("patch", Method::PATCH, path, &operations)
+        }
+    }
+
+    pub fn merge(path: String, body: &serde_json::Value) -> Self {
+        Self {
+            content_type: "application/strategic-merge-patch+json",
             ..Self::write("patch", Method::PATCH, path, body)
         }
     }

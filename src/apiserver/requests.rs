@@ -5,7 +5,7 @@ use std::{collections::BTreeMap, sync::Arc};
 
 use jiff::Timestamp;
 use k8s_openapi::ByteString;
-use serde::{Deserialize, de::IgnoredAny};
+use serde::{Deserialize, Serialize, de::IgnoredAny};
 use serde_json::{Value, json};
 
 use super::{
@@ -85,8 +85,10 @@ fn write_attachment(target: &Target, seen: &Seen, write: &Write, finalizer: &str
         Write::AddFinalizer {
             record, node_id, ..
         } => {
-            let annotate = annotate(seen, Some(node_id), record);
-            [vec![is_live], add_finalizer(seen, finalizer), annotate].concat()
+            let mut operations = vec![is_live];
+            operations.extend(add_finalizer(seen, finalizer));
+            operations.extend(annotate(seen, Some(node_id), record));
+            operations
         }
         Write::AddRecord { record, node_id } => annotate(seen, node_id.as_deref(), record),
         // Refused once the object is terminating, so that a write that lands late cannot follow a detach.
@@ -114,11 +116,11 @@ fn write_attachment(target: &Target, seen: &Seen, write: &Write, finalizer: &str
         _ => object(ATTACHMENTS, &target.name) + "/status",
     };
     let is_same = test("/metadata/uid", (*target.uid).into());
-    let patch = [is_same].into_iter().chain(operations).collect();
-    HttpRequest::patch(path, &patch).hiding(&target.mount_options)
+    let patch = Vec::from_iter([is_same].into_iter().chain(operations));
+    HttpRequest::json_patch(path, &patch).hiding(&target.mount_options)
 }
 
-fn add_finalizer(seen: &Seen, finalizer: &str) -> Vec<Value> {
+fn add_finalizer(seen: &Seen, finalizer: &str) -> Vec<Operation> {
     const LIST: &str = "/metadata/finalizers";
     match (seen.has_finalizer, seen.has_any_finalizer) {
         (true, _) => vec![],
@@ -129,7 +131,7 @@ fn add_finalizer(seen: &Seen, finalizer: &str) -> Vec<Value> {
 
 /// Replaces our two annotations. Their old text is tested, since a record built on an old one could
 /// drop a node ID. Nothing else is, so that the writes of others cannot get in the way.
-fn annotate(seen: &Seen, node_id: Option<&str>, record: &Record) -> Vec<Value> {
+fn annotate(seen: &Seen, node_id: Option<&str>, record: &Record) -> Vec<Operation> {
     const MAP: &str = "/metadata/annotations";
     let mut operations = Vec::new();
     if !seen.has_any_annotation {
@@ -144,7 +146,7 @@ fn annotate(seen: &Seen, node_id: Option<&str>, record: &Record) -> Vec<Value> {
         operations.push(test(&path, old.as_deref().into()));
         match (old, new) {
             (_, Some(text)) => operations.push(add(&path, text.into())),
-            (Some(_), None) => operations.push(json!({ "op": "remove", "path": path })),
+            (Some(_), None) => operations.push(Operation::Remove { path }),
             (None, None) => {}
         }
     }
@@ -157,7 +159,7 @@ const NOT_FINALIZERS: &str = "$deleteFromPrimitiveList/finalizers";
 
 fn merge(collection: &str, target: &Target, key: &str, finalizer: &str) -> HttpRequest {
     let patch = json!({ "metadata": { "uid": target.uid, key: [finalizer] } });
-    HttpRequest::patch(object(collection, &target.name), &patch).hiding(&target.mount_options)
+    HttpRequest::merge(object(collection, &target.name), &patch).hiding(&target.mount_options)
 }
 
 fn write_event(driver: &str, event: &Event) -> HttpRequest {
@@ -168,7 +170,7 @@ fn write_event(driver: &str, event: &Event) -> HttpRequest {
     let mut body =
         json!({ "message": message, "count": count, "lastTimestamp": seconds(event.last_seen) });
     if event.exists {
-        return HttpRequest::patch(object(&collection, &event.name), &body);
+        return HttpRequest::merge(object(&collection, &event.name), &body);
     }
     let (api_version, kind) = match subject.kind {
         SubjectKind::Claim(_) => ("v1", "PersistentVolumeClaim"),
@@ -186,12 +188,23 @@ fn write_event(driver: &str, event: &Event) -> HttpRequest {
     HttpRequest::create(collection, &body)
 }
 
-fn test(path: &str, value: Value) -> Value {
-    json!({ "op": "test", "path": path, "value": value })
+/// One step of a JSON Patch.
+#[derive(Serialize)]
+#[serde(tag = "op", rename_all = "lowercase")]
+enum Operation {
+    Test { path: String, value: Value },
+    Add { path: String, value: Value },
+    Remove { path: String },
 }
 
-fn add(path: &str, value: Value) -> Value {
-    json!({ "op": "add", "path": path, "value": value })
+fn test(path: &str, value: Value) -> Operation {
+    let path = path.into();
+    Operation::Test { path, value }
+}
+
+fn add(path: &str, value: Value) -> Operation {
+    let path = path.into();
+    Operation::Add { path, value }
 }
 
 /// The time as the API server keeps it: whole seconds, UTC.

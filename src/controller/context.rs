@@ -14,7 +14,7 @@ use crate::{
 };
 
 /// What can wait for a turn or a time.
-#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub(super) enum Job {
     Attachment(Name),
     Pv(Name),

@@ -2,7 +2,7 @@
 //!
 //! A PV has one request in flight at most, so a removal can never overtake the next addition.
 
-use std::{collections::BTreeMap, time::Instant};
+use std::{collections::HashMap, time::Instant};
 
 use tracing::{info, trace, warn};
 
@@ -20,7 +20,7 @@ use crate::{
 };
 
 #[derive(Default)]
-pub(super) struct PvTasks(BTreeMap<Name, PvTask>);
+pub(super) struct PvTasks(HashMap<Name, PvTask>);
 
 struct PvTask {
     phase: Phase,
@@ -173,7 +173,7 @@ impl PvTasks {
     }
 
     pub fn drop_all(&mut self, cx: &mut Context) {
-        while let Some(name) = self.0.keys().next().cloned() {
+        for name in Vec::from_iter(self.0.keys().cloned()) {
             self.remove(cx, &name);
         }
     }

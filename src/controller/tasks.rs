@@ -4,7 +4,7 @@
 //! a change, an alarm or an outcome ─▶ plan ─▶ queue ─▶ its turn: plan again ─▶ start
 //! ```
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::{BTreeSet, HashMap};
 
 use tonic::Code;
 use tracing::{debug, trace, warn};
@@ -27,10 +27,10 @@ use crate::{
 
 #[derive(Default)]
 pub(super) struct Tasks {
-    tasks: BTreeMap<Name, Box<Task>>,
+    tasks: HashMap<Name, Box<Task>>,
     by_node: Index<Name>,
     /// Those that wait for another attachment, by that one's node.
-    waiters: BTreeMap<Name, BTreeSet<Name>>,
+    waiters: HashMap<Name, BTreeSet<Name>>,
     pub pvs: PvTasks,
 }
 
@@ -40,7 +40,10 @@ impl Tasks {
     }
 
     pub fn names(&self) -> Vec<Name> {
-        self.tasks.keys().cloned().collect()
+        let mut names = Vec::from_iter(self.tasks.keys().cloned());
+        // So that the same inputs always have the same effects.
+        names.sort_unstable();
+        names
     }
 
     pub fn progress(&self, name: &Name) -> Option<&Progress> {

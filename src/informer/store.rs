@@ -7,17 +7,15 @@
 //! 2. The watch brings every later state, in order.
 //! 3. A reply can overtake the watch. It then stands until the watch brings the same version.
 
-use std::{
-    collections::BTreeMap,
-    hash::{DefaultHasher, Hash, Hasher},
-};
+use std::collections::HashMap;
 
+use super::index::digest;
 use crate::model::{Name, wire::Meta};
 
 pub(crate) struct Store<T> {
-    entries: BTreeMap<Name, Box<Entry<T>>>,
+    entries: HashMap<Name, Box<Entry<T>>>,
     /// The newest request in flight about each object.
-    requests: BTreeMap<Name, InFlight>,
+    requests: HashMap<Name, InFlight>,
     tickets: u64,
     /// Counts the lists.
     lists: u32,
@@ -77,8 +75,8 @@ pub(crate) struct Displaced<T> {
 impl<T> Default for Store<T> {
     fn default() -> Self {
         Self {
-            entries: BTreeMap::new(),
-            requests: BTreeMap::new(),
+            entries: HashMap::new(),
+            requests: HashMap::new(),
             tickets: 0,
             lists: 0,
             listed: false,
@@ -107,8 +105,11 @@ impl<T> Store<T> {
         self.entries.get_key_value(name).map(|(key, _)| key)
     }
 
+    /// Sorted, so that the same inputs always have the same effects.
     pub fn names(&self) -> impl Iterator<Item = &Name> {
-        self.entries.keys()
+        let mut names = Vec::from_iter(self.entries.keys());
+        names.sort_unstable();
+        names.into_iter()
     }
 
     pub fn objects_mut(&mut self) -> impl Iterator<Item = &mut T> {
@@ -137,10 +138,10 @@ impl<T> Store<T> {
     pub fn end_list(&mut self, version: &str) -> Vec<Displaced<T>> {
         (self.listed, self.watched, self.replied) = (true, version.parse().ok(), None);
         self.requests.clear();
-        let unlisted = self
-            .entries
-            .extract_if(.., |_, entry| entry.listed_in != self.lists);
-        unlisted.map(|(name, entry)| gone(name, *entry)).collect()
+        let unlisted = self.entries.extract_if(|_, it| it.listed_in != self.lists);
+        let mut unlisted = Vec::from_iter(unlisted.map(|(name, entry)| gone(name, *entry)));
+        unlisted.sort_unstable_by(|a, b| a.name.cmp(&b.name));
+        unlisted
     }
 
     /// Takes note of a watch's event, and says whether to apply it.
@@ -255,9 +256,7 @@ fn gone<T>(name: Name, entry: Entry<T>) -> Displaced<T> {
 
 impl Version {
     fn of(meta: &Meta) -> Self {
-        let mut digest = DefaultHasher::new();
-        meta.resource_version.hash(&mut digest);
-        Self(digest.finish())
+        Self(digest(&meta.resource_version))
     }
 }
 

@@ -42,6 +42,8 @@ pub(super) struct EventLoop {
     telemetry: Arc<Telemetry>,
     /// For lists and watches, which a standby makes too.
     api: Api,
+    /// For the controller's requests.
+    fenced_api: Arc<Api>,
     fence: Fence,
     lease: Option<LeaseHandle>,
     /// As last connected. The controller makes no call while it is away.
@@ -67,6 +69,7 @@ impl EventLoop {
         Self {
             config,
             telemetry,
+            fenced_api: Arc::new(api.fenced(fence.clone())),
             api,
             fence,
             lease,
@@ -140,10 +143,7 @@ impl EventLoop {
         }
         match effect {
             Effect::Request(sent, request) => {
-                let (api, driver) = (
-                    self.api.fenced(self.fence.clone()),
-                    self.driver.name.clone(),
-                );
+                let (api, driver) = (self.fenced_api.clone(), self.driver.name.clone());
                 let reply = async move { requests::perform(&api, &driver, request).await };
                 self.in_flight
                     .push(reply.map(|reply| Input::Reply(sent, reply)).boxed());

@@ -5,7 +5,8 @@
 //! at a time, until a call of its own is answered.
 
 use std::{
-    collections::{BTreeMap, BTreeSet},
+    collections::{BTreeMap, BTreeSet, HashMap},
+    hash::Hash,
     ops::Range,
     time::Instant,
 };
@@ -72,7 +73,7 @@ pub(super) struct Lines<K> {
     /// By direction and line.
     turns: [[Turns<Lane, K>; 4]; 2],
     /// Also those that are set aside for their volume.
-    waiting: BTreeMap<K, Waiting>,
+    waiting: HashMap<K, Waiting>,
     lanes: BTreeMap<Lane, LaneState>,
     /// The lanes that were refused since the last success.
     refused: BTreeSet<Lane>,
@@ -85,7 +86,7 @@ impl<K> Default for Lines<K> {
     fn default() -> Self {
         Self {
             turns: Default::default(),
-            waiting: BTreeMap::new(),
+            waiting: HashMap::new(),
             lanes: BTreeMap::new(),
             refused: BTreeSet::new(),
             trials: 0,
@@ -95,7 +96,7 @@ impl<K> Default for Lines<K> {
     }
 }
 
-impl<K: Ord + Clone> Lines<K> {
+impl<K: Ord + Hash + Clone> Lines<K> {
     pub fn get(&self, key: &K) -> Option<&CallSpec> {
         Some(&self.waiting.get(key)?.spec)
     }

@@ -1,9 +1,11 @@
 //! Requests to the API server: a bound on those in flight, a budget for retries, and
 //! `--kube-api-qps`.
 
-use std::{collections::BTreeMap, time::Duration};
-
-use std::time::Instant;
+use std::{
+    collections::HashMap,
+    hash::Hash,
+    time::{Duration, Instant},
+};
 
 use super::{Lane, turns::Turns};
 use crate::config::ApiRate;
@@ -62,7 +64,7 @@ pub(crate) struct Slot {
 pub(crate) struct Requests<K> {
     /// A request for no node in particular has no lane.
     classes: [Turns<Option<Lane>, K>; CLASSES],
-    places: BTreeMap<K, (Class, Option<Lane>, u64)>,
+    places: HashMap<K, (Class, Option<Lane>, u64)>,
     tickets: u64,
     turns: usize,
     /// By class.
@@ -102,11 +104,11 @@ impl Bucket {
     }
 }
 
-impl<K: Ord + Clone> Requests<K> {
+impl<K: Ord + Hash + Clone> Requests<K> {
     pub fn new(rate: Option<ApiRate>, now: Instant) -> Self {
         Self {
             classes: Default::default(),
-            places: BTreeMap::new(),
+            places: HashMap::new(),
             tickets: 0,
             turns: 0,
             in_flight: [0; CLASSES],

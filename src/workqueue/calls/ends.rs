@@ -1,6 +1,6 @@
 //! What the end of a call teaches, and what a failure is put down to.
 
-use std::time::Instant;
+use std::{hash::Hash, time::Instant};
 
 use super::Calls;
 use crate::{
@@ -31,7 +31,7 @@ pub(crate) enum Verdict {
     Void,
 }
 
-impl<K: Ord + Clone> Calls<K> {
+impl<K: Ord + Hash + Clone> Calls<K> {
     /// Gives the next try after a failure of the driver's, unless the key has been forgotten.
     pub fn finish(&mut self, id: CallId, verdict: Verdict, now: Instant) -> Option<NextTry> {
         let mut flight = self.flights.get(id)?.clone();

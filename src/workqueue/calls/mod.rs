@@ -9,7 +9,10 @@
 
 mod ends;
 
-use std::time::{Duration, Instant};
+use std::{
+    hash::Hash,
+    time::{Duration, Instant},
+};
 
 pub(crate) use self::ends::Verdict;
 use super::{
@@ -57,7 +60,7 @@ pub(crate) struct Calls<K> {
     blocked_until: Option<Instant>,
 }
 
-impl<K: Ord + Clone> Calls<K> {
+impl<K: Ord + Hash + Clone> Calls<K> {
     pub fn new(settings: Settings, now: Instant) -> Self {
         Self {
             cap: settings.cap.map(usize::from),

@@ -1,11 +1,11 @@
 //! The one loop: it gives the controller each input, and performs each of its effects.
 
-use std::{future::pending, pin::pin, sync::Arc};
+use std::{future::pending, pin::pin, sync::Arc, time::Duration};
 
 use futures::{
     FutureExt, Stream, StreamExt,
     future::BoxFuture,
-    stream::{self, FuturesUnordered},
+    stream::{FuturesUnordered, SelectAll, select_all},
 };
 use tokio::{
     select,
@@ -48,9 +48,10 @@ pub(super) struct EventLoop {
     lease: Option<LeaseHandle>,
     /// As last connected. The controller makes no call while it is away.
     driver: Driver,
-    attachments: Changes<wire::VolumeAttachment>,
-    pvs: Changes<wire::PersistentVolume>,
-    nodes: Changes<wire::CsiNode>,
+    // Each holds one stream at most, and polls it only when it has been woken.
+    attachments: SelectAll<Changes<wire::VolumeAttachment>>,
+    pvs: SelectAll<Changes<wire::PersistentVolume>>,
+    nodes: SelectAll<Changes<wire::CsiNode>>,
     /// Requests and calls.
     in_flight: FuturesUnordered<BoxFuture<'static, Input>>,
     /// At most one.
@@ -74,15 +75,16 @@ impl EventLoop {
             fence,
             lease,
             driver,
-            attachments: stream::empty().boxed(),
-            pvs: stream::empty().boxed(),
-            nodes: stream::empty().boxed(),
+            attachments: SelectAll::new(),
+            pvs: SelectAll::new(),
+            nodes: SelectAll::new(),
             in_flight: FuturesUnordered::new(),
             listing: FuturesUnordered::new(),
         }
     }
 
-    pub async fn run(mut self, mut link: Link, shutdown: impl Future<Output = ()>) -> Exit {
+    pub async fn run(mut self, link: Link, shutdown: impl Future<Output = ()>) -> Exit {
+        let mut link = select_all([link]);
         let Driver {
             name, capabilities, ..
         } = self.driver.clone();
@@ -166,11 +168,11 @@ impl EventLoop {
             }
             Effect::CancelListing => self.listing.clear(),
             Effect::Follow(Kinds::Attachments, pause) => {
-                self.attachments = follow(self.api.clone(), names::ATTACHMENTS.into(), pause);
+                self.attachments = self.follow(names::ATTACHMENTS, pause);
             }
             Effect::Follow(Kinds::PvsAndNodes, pause) => {
-                self.pvs = follow(self.api.clone(), names::PVS.into(), pause);
-                self.nodes = follow(self.api.clone(), names::CSI_NODES.into(), pause);
+                self.pvs = self.follow(names::PVS, pause);
+                self.nodes = self.follow(names::CSI_NODES, pause);
             }
             Effect::WantLease(wanted) => {
                 self.lease
@@ -185,6 +187,10 @@ impl EventLoop {
             Effect::Measure(measurement) => self.telemetry.metrics.record(measurement),
             Effect::Exit { .. } => {}
         }
+    }
+
+    fn follow<T: wire::Object>(&self, collection: &str, pause: Duration) -> SelectAll<Changes<T>> {
+        select_all([follow(self.api.clone(), collection.into(), pause)])
     }
 }
 

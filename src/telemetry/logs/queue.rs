@@ -2,7 +2,7 @@
 
 use std::{
     collections::VecDeque,
-    io::Write,
+    io::{BufWriter, Write},
     mem,
     sync::{Condvar, Mutex, PoisonError},
     time::Duration,
@@ -14,6 +14,8 @@ use crate::telemetry::lock;
 
 /// The writer holds at most as much again.
 pub(super) const MAX_BYTES: usize = 512 << 10;
+/// A pipe never mixes a write of this size with another process's.
+const PIPE_BUF: usize = 4096;
 
 #[derive(Default)]
 pub(super) struct Queue {
@@ -65,10 +67,12 @@ impl Queue {
                 "Dropped log lines, because stderr was not read in time"
             );
         }
+        // No line is split between writes. A closed stderr is no reason to stop attaching.
+        let mut output = BufWriter::with_capacity(PIPE_BUF, output);
         for line in taken.lines {
-            // One write keeps a line whole. A closed stderr is no reason to stop attaching.
             let _ = output.write_all(line.as_bytes());
         }
+        drop(output);
         lock(&self.state).is_writing = false;
         self.changed.notify_all();
     }

@@ -17,6 +17,8 @@ struct Place {
     held: usize,
     /// A call that it refused has succeeded under the cap.
     is_proven: bool,
+    /// A call has succeeded since it last had none in flight. A refusal may arrive after that answer.
+    took_one: bool,
     /// No call has started since the last pruning.
     is_unused: bool,
 }
@@ -78,6 +80,7 @@ impl<P: Ord + Clone> Overlap<P> {
     /// Gives the call's depth: the calls in this place, itself included.
     pub fn enter(&mut self, name: &P) -> usize {
         let place = self.places.entry(name.clone()).or_default();
+        place.took_one &= place.calls > 0;
         (place.calls, place.is_unused) = (place.calls + 1, false);
         place.calls
     }
@@ -96,7 +99,8 @@ impl<P: Ord + Clone> Overlap<P> {
         // Calls may reach the driver in another order than they started in.
         let depth = depth.max(self.calls(name) + 1);
         // If it took none of the calls, their number was not the trouble.
-        let took_none = |it: &Place| it.calls == 0 && it.cap.is_some() && !it.is_proven;
+        let took_none =
+            |it: &Place| it.calls == 0 && !it.took_one && it.cap.is_some() && !it.is_proven;
         if depth < 2 || self.places.get(name).is_some_and(took_none) {
             self.acquit(name);
             return false;
@@ -121,6 +125,9 @@ impl<P: Ord + Clone> Overlap<P> {
 
     /// `was_refused`: its last try failed, and narrowed this place.
     pub fn succeeded(&mut self, name: &P, depth: usize, was_refused: bool) {
+        if let Some(place) = self.places.get_mut(name) {
+            place.took_one = true;
+        }
         if depth > self.deepest {
             // An overlap that is new has worked, so the next may be tried at once.
             self.patience = if depth > 1 { 0 } else { self.patience };

@@ -128,6 +128,27 @@ fn a_refusal_that_our_overlap_drew_narrows_only_that_volume() {
 }
 
 #[test]
+fn a_volume_stays_narrow_in_whatever_order_its_answers_come() {
+    for place_of_success in 0..4 {
+        let (mut calls, now) = (capped(10), Instant::now());
+        let shared = |node| CallSpec {
+            multi_node: true,
+            ..spec(0, node, Attach)
+        };
+        (0..4).for_each(|node| calls.push(&node, shared(node), now));
+        let mut started = start_all(&mut calls, now);
+        started.swap(0, place_of_success);
+        for &(node, id, ..) in &started {
+            let verdict = [Verdict::Succeeded, Verdict::Aborted][usize::from(node > 0)];
+            calls.finish(id, verdict, now);
+        }
+        (1..4).for_each(|node| calls.push(&node, shared(node), now));
+        let retries = start_all(&mut calls, now + Duration::from_secs(1));
+        assert!(retries.len() < 3, "answer {place_of_success} succeeded");
+    }
+}
+
+#[test]
 fn a_node_at_its_share_does_not_block_the_nodes_behind_it() {
     let (mut calls, now) = (capped(10), Instant::now());
     (0..20).for_each(|key| push(&mut calls, key, 0, Detach, now));

@@ -143,6 +143,26 @@ impl Lab {
         Ok(())
     }
 
+    /// A kubelet restarts a container that crashed, and every wait would then succeed.
+    pub async fn ensure_nothing_crashed(&self) -> Result<()> {
+        // A panic, an abort and a bad address. A `kill -9` and a power cut have other codes.
+        const CRASHES: [i64; 3] = [101, 134, 139];
+        for pod in self.api.list("/api/v1/pods").await? {
+            for container in items(&pod["status"]["containerStatuses"]) {
+                let end = &container["lastState"]["terminated"];
+                let crashed = CRASHES.iter().any(|code| end["exitCode"] == *code);
+                if crashed || end["reason"] == "OOMKilled" {
+                    bail!(
+                        "{} of {}: {end}",
+                        container["name"],
+                        pod["metadata"]["name"]
+                    );
+                }
+            }
+        }
+        Ok(())
+    }
+
     /// The state of the cluster and the ends of its logs.
     pub async fn describe(&self) -> String {
         let kubectl = |words: &str| {

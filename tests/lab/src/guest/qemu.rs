@@ -11,6 +11,7 @@ use serde_json::{Value, json};
 use testbed::{PATIENCE, Process};
 
 use super::{Instance, Node};
+use crate::lab::LIMIT;
 
 const PAUSE: Duration = Duration::from_millis(50);
 /// A newer processor's vector instructions are slower to emulate than to do without. With no RDRAND,
@@ -121,7 +122,7 @@ impl Qemu {
         let start = Instant::now();
         loop {
             match self.execute("blockdev-del", json!({"node-name": id})) {
-                Err(_) if start.elapsed() < PATIENCE => std::thread::sleep(PAUSE),
+                Err(_) if start.elapsed() < LIMIT => std::thread::sleep(PAUSE),
                 outcome => return outcome.context("the guest does not let go of a disk"),
             }
         }

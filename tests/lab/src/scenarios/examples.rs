@@ -1,4 +1,5 @@
-//! The chart's examples, installed as docs/install.md says. Only the way to the cloud is added.
+//! The chart's examples, installed as docs/install.md says. On a cloud, the driver's arguments
+//! and environment are replaced by those that lead to the fake.
 
 use std::fs;
 use std::path::PathBuf;

@@ -65,7 +65,8 @@ impl Scenario {
             Self::Swap => updates::swap(lab).await,
             Self::Examples => examples::run(lab).await,
         }?;
-        lab.ensure_no_probe_killed().await
+        lab.ensure_no_probe_killed().await?;
+        lab.ensure_nothing_crashed().await
     }
 }
 

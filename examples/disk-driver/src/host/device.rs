@@ -30,6 +30,17 @@ pub fn path(number: u64) -> Option<PathBuf> {
     Some(Path::new("/dev").join(folder.file_name()?))
 }
 
+/// The number, and then what tells this device from a later one that gets the number.
+pub fn identity(number: u64) -> Result<String> {
+    let boot = fs::read_to_string("/proc/sys/kernel/random/boot_id")
+        .or_fail(Kind::Internal, "read the boot's ID")?;
+    // Linux counts its disks since 5.15. A partition has the count in its disk's folder.
+    let read = |file| fs::read_to_string(format!("/{}/{file}", in_sysfs(number)));
+    let count = read("diskseq").or_else(|_| read("../diskseq"));
+    let count = count.unwrap_or_default();
+    Ok(format!("{number} {} {}", boot.trim(), count.trim()))
+}
+
 pub fn is_read_only(device: &Path) -> Result<bool> {
     let path = format!("/{}/ro", in_sysfs(number(device)?));
     let flag = fs::read_to_string(&path).or_fail(Kind::Internal, format_args!("read {path}"))?;

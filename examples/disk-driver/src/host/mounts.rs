@@ -1,7 +1,8 @@
 //! Mounts. Each step can be repeated after a crash.
 //!
 //! The kernel holds all their state but one fact: that a staged file system was unmounted, and the
-//! call that did so is not finished. An empty file beside the staging path marks that.
+//! call that did so is not finished. A file beside the staging path marks that, and after an
+//! Unstage it names the device.
 
 use std::fs::{self, File, OpenOptions};
 use std::io::{self, ErrorKind};
@@ -14,7 +15,7 @@ use rustix::mount::{MountFlags, UnmountFlags};
 
 use super::filesystem::{self, FileSystem};
 use super::{device, program};
-use crate::backend::{Host, Wanted, digest};
+use crate::backend::{Host, digest};
 use crate::error::{Context, Kind, Result};
 
 /// A mount point.
@@ -130,28 +131,26 @@ pub fn drop_if_dead(host: &dyn Host, path: &Path) -> Result<bool> {
             ?path,
             "the mount has lost its disk; restart the pods that use it"
         );
-        mark(path)?;
+        mark(path, "")?;
         unmount_and_remove(path)?;
     }
     Ok(mark_of(path).exists())
 }
 
 /// A mount in another namespace keeps the file system alive, and its writes in memory.
-pub fn unstage(host: &dyn Host, wanted: &Wanted, path: &Path) -> Result<()> {
+pub fn unstage(path: &Path) -> Result<()> {
     // A file system that has lost its disk cannot be looked at or synced, and must still go.
     let device = if let Ok(Some(mounted)) = inspect(path) {
         if let Err(error) = File::open(path).and_then(|it| Ok(rustix::fs::syncfs(it)?)) {
             tracing::warn!(?path, %error, "cannot sync the file system");
         }
-        mark(path)?;
-        device::path(mounted.device)
-    } else if mark_of(path).exists() {
-        host.find(wanted).ok().flatten()
+        mark(path, &device::identity(mounted.device)?)?;
+        Some(mounted.device)
     } else {
-        None
+        marked_device(path)?
     };
     unmount_and_remove(path)?;
-    match device {
+    match device.and_then(device::path) {
         Some(device) if device::is_in_use(&device)? => Err(Kind::Refused.error(format!(
             "{} is still in use; look for its mount in /proc/*/mountinfo, and end that process",
             device.display()
@@ -165,13 +164,34 @@ fn mark_of(staged: &Path) -> PathBuf {
     staged.with_file_name(format!(".unmounted-{digest}"))
 }
 
-fn mark(staged: &Path) -> Result<()> {
+fn mark(staged: &Path, identity: &str) -> Result<()> {
     let mark = mark_of(staged);
-    create(&mark, true).or_fail(Kind::Internal, format_args!("create {}", mark.display()))
+    fs::write(&mark, identity).or_fail(Kind::Internal, format_args!("write {}", mark.display()))
+}
+
+/// The device that an unfinished Unstage unmounted, unless its number has passed to another.
+fn marked_device(staged: &Path) -> Result<Option<u64>> {
+    let mark = mark_of(staged);
+    let identity = match fs::read_to_string(&mark) {
+        Err(error) if is_absent(&error) => return Ok(None),
+        read => read.or_fail(Kind::Internal, format_args!("read {}", mark.display()))?,
+    };
+    match identity.split(' ').next().and_then(|it| it.parse().ok()) {
+        Some(number) if device::identity(number)? == identity => Ok(Some(number)),
+        _ => Ok(None),
+    }
 }
 
 fn unmark(staged: &Path) -> Result<()> {
-    unmount_and_remove(&mark_of(staged))
+    let mark = mark_of(staged);
+    match fs::remove_file(&mark) {
+        Err(error) if is_absent(&error) => Ok(()),
+        removed => removed.or_fail(Kind::Internal, format_args!("remove {}", mark.display())),
+    }
+}
+
+fn is_absent(error: &io::Error) -> bool {
+    matches!(error.kind(), ErrorKind::NotFound | ErrorKind::NotADirectory)
 }
 
 /// `mount` may repeat an option whole, and the kernel puts its key or its value in quotes.

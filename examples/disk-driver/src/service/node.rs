@@ -97,10 +97,9 @@ impl node_server::Node for Node {
         request: Request<NodeUnstageVolumeRequest>,
     ) -> Reply<NodeUnstageVolumeResponse> {
         let request = request.into_inner();
-        let wanted = wanted(&request.volume_id, &Map::new(), &Map::new())?;
+        required("volume_id", &request.volume_id)?;
         let path = mount_path("staging_target_path", &request.staging_target_path)?;
-        let host = self.host.clone();
-        let work = blocking(move || mounts::unstage(&*host, &wanted, &path));
+        let work = blocking(move || mounts::unstage(&path));
         self.locks.run("unstage", request.volume_id, work).await?;
         Ok(Response::new(NodeUnstageVolumeResponse {}))
     }

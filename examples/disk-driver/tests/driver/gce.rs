@@ -28,6 +28,18 @@ async fn scene() -> Result<(Compute, Driver, String, String)> {
     Ok((compute, driver, disk.volume_id, node))
 }
 
+/// The same, with the instance's node service, which waits only briefly for a device.
+async fn scene_with_node() -> Result<(Compute, Driver, String, String)> {
+    let compute = Compute::start().await?;
+    let (disk, node) = (
+        compute.new_disk("a", "data"),
+        compute.new_instance("a", "one"),
+    );
+    let args = ["--node-id", &node, "--device-timeout=5s"];
+    let driver = compute.driver(&args)?.start().await?;
+    Ok((compute, driver, disk, node))
+}
+
 pub fn regional(driver: &Driver, name: &str) -> CreateVolumeRequest {
     let zone = |letter| Topology {
         segments: [(
@@ -473,5 +485,35 @@ async fn the_node_stages_a_partition_by_its_disks_name() -> Result<()> {
         rig::run("findmnt", &["-no", "SOURCE", &staged.to_string_lossy()])?,
         device
     );
+    Ok(())
+}
+
+#[tokio::test]
+#[ignore = "needs root and loop"]
+async fn a_repeated_unstage_remembers_the_device_until_a_reboot() -> Result<()> {
+    let (_compute, driver, disk, _) = scene_with_node().await?;
+    rig::plug(&driver, "root/dev/sdb")?;
+    name_disk(&driver, "sdb", "data")?;
+    let staging = driver.staging(&disk, mount("", &[]));
+    let staged = driver.stage(&staging).await?;
+    let kept = driver.path("kept");
+    fs::create_dir(&kept)?;
+    let [from, to] = [&staged, &kept].map(|it| it.display().to_string());
+    rig::run("mount", &["--bind", &from, &to])?;
+
+    // The volume's ID no longer leads to the device.
+    name_disk(&driver, "sdb", "persistent-disk-1")?;
+    let in_use = |result| assert_fails(result, Code::FailedPrecondition, "still in use");
+    in_use(driver.unstage(&staging).await);
+    let driver = driver.kill().start().await?;
+    in_use(driver.unstage(&staging).await);
+
+    let mark = fs::read_dir(driver.path("global"))?.next();
+    let mark = mark.context("no mark")??.path();
+    let boot = fs::read_to_string("/proc/sys/kernel/random/boot_id")?;
+    let earlier = fs::read_to_string(&mark)?.replace(boot.trim(), "earlier");
+    fs::write(&mark, earlier)?;
+    driver.unstage(&staging).await?;
+    assert!(!mark.exists());
     Ok(())
 }

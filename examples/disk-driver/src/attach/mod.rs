@@ -156,7 +156,11 @@ impl<B: Backend> Attacher<B> {
             // The read may be from before another replica's detach, but a refusal cannot be.
             found => {
                 let path = match self.request_attach(job, access).await {
-                    Err(error) if found.is_some() && fits_an_attached_disk(&error) => None,
+                    Err(error) if found.is_some() && fits_an_attached_disk(&error) => {
+                        // A detach may have begun since the wait above.
+                        self.await_hidden(job, Direction::Detach).await?;
+                        None
+                    }
                     path => path?,
                 };
                 self.await_attached(job, access, path.as_deref()).await?
@@ -353,6 +357,12 @@ impl<B: Backend> Attacher<B> {
                 && !is_ours
                 && !accepted.load(Ordering::Relaxed)
                 && !self.has_lasted(job, Mark::SeemsDetached);
+            if !in_doubt && !is_unproven && !accepted.load(Ordering::Relaxed) {
+                // The attach that was in doubt may have arrived, and show in neither account yet.
+                self.backend
+                    .await_hidden(job.node, Direction::Attach)
+                    .await?;
+            }
             Ok(match self.look(job).await?.state(job.node) {
                 State::Detached if in_doubt || is_unproven => {
                     Check::Pending("a recent attach may not show yet".into())

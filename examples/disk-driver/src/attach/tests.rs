@@ -6,6 +6,8 @@ use std::sync::Mutex;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
+use tokio::time::Instant;
+
 use super::*;
 use crate::backend::{Attachment, Disk, Features, Host, NewDisk, Slot};
 
@@ -52,6 +54,8 @@ struct Scripted {
     attach_errors: Mutex<VecDeque<Kind>>,
     detach_answers: Mutex<VecDeque<Result<Detach>>>,
     requests: Mutex<Vec<&'static str>>,
+    /// A change that arrives at that time, and shows as these reads once it is awaited.
+    hidden: Mutex<Option<(Instant, Direction, Vec<Read>)>>,
 }
 
 #[tonic::async_trait]
@@ -139,6 +143,15 @@ impl Backend for Scripted {
         self.requests.lock().unwrap().push("detach");
         let answer = self.detach_answers.lock().unwrap().pop_front();
         answer.unwrap_or(Ok(Detach::Accepted))
+    }
+
+    async fn await_hidden(&self, _: &Name, direction: Direction) -> Result<()> {
+        let mut hidden = self.hidden.lock().unwrap();
+        if let Some((.., reads)) = hidden.take_if(|it| it.0 <= Instant::now() && it.1 == direction)
+        {
+            *self.reads.lock().unwrap() = reads.into();
+        }
+        Ok(())
     }
 
     async fn resolve(&self, _: &str, _: Option<&Name>) -> Result<Name> {
@@ -414,6 +427,42 @@ async fn every_node_includes_one_that_the_disk_does_not_list_yet() {
         .await
         .unwrap();
     assert_eq!(rig.requests(), "attach detach");
+}
+
+#[tokio::test(start_paused = true)]
+async fn an_attach_that_arrives_while_unpublish_waits_for_it_is_undone() {
+    for is_ours in [true, false] {
+        let rig = Rig::new();
+        if is_ours {
+            *rig.0.backend.attach_fails.lock().unwrap() = Some(Kind::Internal);
+            assert_eq!(rig.publish(&[Detached]).await, Err(Kind::Internal));
+        } else {
+            *rig.0.backend.detach_answers.lock().unwrap() = [Ok(Detach::NotListed)].into();
+        }
+        let soon = Instant::now() + Duration::from_secs(5);
+        *rig.0.backend.hidden.lock().unwrap() =
+            Some((soon, Direction::Attach, vec![NEW, Detached]));
+        let mut job = rig.job(&[Detached]);
+        job.deadline = Deadline::after(Duration::from_secs(60));
+        rig.0.unpublish(&job).await.unwrap();
+        let first = if is_ours { "attach" } else { "detach" };
+        assert_eq!(rig.requests(), format!("{first} detach"));
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn no_refusal_counts_as_attached_while_a_detach_is_under_way() {
+    for (access, refusal) in [
+        (Access::Shared, Kind::InUse),
+        (Access::ReadWrite, Kind::Invalid),
+    ] {
+        let rig = Rig::new();
+        *rig.0.backend.attach_errors.lock().unwrap() = [Kind::Transient, refusal].into();
+        let soon = Instant::now() + Duration::from_millis(1);
+        *rig.0.backend.hidden.lock().unwrap() = Some((soon, Direction::Detach, vec![Detached]));
+        let error = rig.0.publish(&rig.job(&[NEW]), access).await.unwrap_err();
+        assert_eq!(error.message, "out of time: the disk is not attached");
+    }
 }
 
 struct Machine {

@@ -491,11 +491,15 @@ async fn the_node_stages_a_partition_by_its_disks_name() -> Result<()> {
 #[tokio::test]
 #[ignore = "needs root and loop"]
 async fn a_repeated_unstage_remembers_the_device_until_a_reboot() -> Result<()> {
-    let (_compute, driver, disk, _) = scene_with_node().await?;
+    let (compute, driver, disk, _) = scene_with_node().await?;
     rig::plug(&driver, "root/dev/sdb")?;
     name_disk(&driver, "sdb", "data")?;
     let staging = driver.staging(&disk, mount("", &[]));
     let staged = driver.stage(&staging).await?;
+    assert!(
+        compute.cloud().traffic.is_empty(),
+        "a disk's own name needs no credentials"
+    );
     let kept = driver.path("kept");
     fs::create_dir(&kept)?;
     let [from, to] = [&staged, &kept].map(|it| it.display().to_string());
@@ -515,5 +519,44 @@ async fn a_repeated_unstage_remembers_the_device_until_a_reboot() -> Result<()> 
     fs::write(&mark, earlier)?;
     driver.unstage(&staging).await?;
     assert!(!mark.exists());
+    Ok(())
+}
+
+#[tokio::test]
+#[ignore = "needs root and loop"]
+async fn a_device_name_that_someone_else_chose_counts_only_while_compute_confirms_it() -> Result<()>
+{
+    const NAME: &str = "persistent-disk-1";
+    let (compute, driver, disk, node) = scene_with_node().await?;
+    let device = rig::plug(&driver, "root/dev/sdb")?;
+    name_disk(&driver, "sdb", NAME)?;
+    compute.cloud().attach_as(&node, &disk, NAME).unwrap();
+    let stage = async |volume: &str| {
+        let mut staging = driver.staging(volume, mount("", &[]));
+        let path = format!("/dev/disk/by-id/google-{NAME}");
+        staging.publish_context.insert("devicePath".into(), path);
+        driver.stage(&staging).await
+    };
+    for earlier in [
+        "projects/p/zones/us-east1-a/disks/earlier",
+        "projects/p/regions/us-east1/disks/data",
+    ] {
+        assert_fails(
+            stage(earlier).await,
+            Code::DeadlineExceeded,
+            "Compute does not show",
+        );
+    }
+    let refusal = (403, "forbidden", "no".into());
+    compute.cloud().refusals.push_back(refusal);
+    assert_fails(
+        stage(&disk).await,
+        Code::PermissionDenied,
+        "must ask Compute",
+    );
+    assert_eq!(rig::run("wipefs", &[&device])?, "");
+    for handle in [&disk, "projects/UNSPECIFIED/zones/UNSPECIFIED/disks/data"] {
+        assert_eq!(rig::mounts(&stage(handle).await?)?.len(), 1);
+    }
     Ok(())
 }

@@ -5,12 +5,15 @@
 
 use std::fs;
 use std::io::ErrorKind;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use rustix::mount::MountFlags;
+use tonic::async_trait;
 
+use super::api::Compute;
 use super::ids::{DiskId, InstanceId};
+use super::model::Instance;
 use crate::backend::{Host, Wanted, cloud, with_partition};
 use crate::error::{Context, Kind, Result};
 use crate::host::program;
@@ -21,6 +24,8 @@ pub const LINK_PREFIX: &str = "/dev/disk/by-id/google-";
 const NVME_VENDOR_DATA: usize = 384;
 
 pub struct GceHost {
+    /// Called only for a device name that someone else chose.
+    pub compute: Compute,
     pub instance: InstanceId,
     pub root: PathBuf,
 }
@@ -63,6 +68,18 @@ impl GceHost {
     }
 }
 
+/// A disk that someone else attached may have another device name than we would give it.
+fn wanted_name(wanted: &Wanted) -> Result<String> {
+    let usual = wanted.volume_id.parse::<DiskId>()?.device_name();
+    let Some(path) = &wanted.device_path else {
+        return Ok(usual);
+    };
+    path.strip_prefix(LINK_PREFIX)
+        .filter(|name| !name.contains('/'))
+        .map(str::to_owned)
+        .ok_or_else(|| Kind::Invalid.error(format!("{path:?} is not {LINK_PREFIX}NAME")))
+}
+
 /// The designator of type 0, "vendor specific", in a page of device identification.
 fn scsi_name(page: &[u8]) -> Option<String> {
     let mut rest = page.get(4..)?;
@@ -84,6 +101,7 @@ fn nvme_name(identity: &[u8]) -> Option<String> {
     Some(json.get("device_name")?.as_str()?.to_owned())
 }
 
+#[async_trait]
 impl Host for GceHost {
     fn node_id(&self) -> String {
         self.instance.to_string()
@@ -94,26 +112,42 @@ impl Host for GceHost {
     }
 
     fn find(&self, wanted: &Wanted) -> Result<Option<PathBuf>> {
-        let usual = wanted.volume_id.parse::<DiskId>()?.device_name();
-        // A disk that someone else attached may have another device name.
-        let name = match &wanted.device_path {
-            None => &usual,
-            Some(path) => path
-                .strip_prefix(LINK_PREFIX)
-                .filter(|name| !name.contains('/'))
-                .ok_or_else(|| Kind::Invalid.error(format!("{path:?} is not {LINK_PREFIX}NAME")))?,
-        };
+        let name = wanted_name(wanted)?;
         let disks = fs::read_dir(self.root.join("sys/block"))
             .or_fail(Kind::Internal, "list the block devices")?;
         for disk in disks.filter_map(|disk| disk.ok()?.file_name().into_string().ok()) {
-            let is_it =
-                || -> Result<bool> { Ok(self.device_name(&disk)?.as_deref() == Some(name)) };
+            let is_it = || -> Result<bool> { Ok(self.device_name(&disk)?.as_ref() == Some(&name)) };
             if is_it()? && self.ask_again(&disk).and_then(|()| is_it())? {
                 let device = with_partition(&disk, wanted.partition);
                 return Ok(Some(self.root.join("dev").join(device)).filter(|it| it.exists()));
             }
         }
         Ok(None)
+    }
+
+    /// A name such as `persistent-disk-1` may have passed to another disk since Publish.
+    async fn confirm(&self, wanted: &Wanted, _device: &Path) -> Result<()> {
+        let (volume, name): (DiskId, _) = (wanted.volume_id.parse()?, wanted_name(wanted)?);
+        if name.trim_end_matches("_regional") == volume.name {
+            return Ok(());
+        }
+        let reply = self
+            .compute
+            .get::<Instance>(&self.instance.to_string())
+            .await;
+        let instance = reply.map_err(|error| {
+            error.kind.error(format!(
+                "the device name {name} is not the disk's own, so the node must ask Compute which disk has it: {error}"
+            ))
+        })?;
+        let mut entries = instance.iter().flat_map(|it| &it.disks);
+        let entry = entries.find(|entry| entry.device_name == name);
+        match entry.and_then(|entry| entry.source.parse().ok()) {
+            Some(disk) if volume.fits(&disk) => Ok(()),
+            _ => Err(Kind::Transient.error(format!(
+                "Compute does not show volume {volume} as {name} on this instance"
+            ))),
+        }
     }
 
     fn has_device(&self, number: u64) -> bool {

@@ -36,6 +36,14 @@ impl DiskId {
             Place::Region(_) => format!("{}_regional", self.name),
         }
     }
+
+    /// Whether `disk` agrees with every part that this handle specifies.
+    pub fn fits(&self, disk: &Self) -> bool {
+        let (Place::Zone(place) | Place::Region(place)) = &self.place;
+        self.name == disk.name
+            && (self.project == UNSPECIFIED || self.project == disk.project)
+            && (place == UNSPECIFIED || self.place == disk.place)
+    }
 }
 
 impl FromStr for DiskId {

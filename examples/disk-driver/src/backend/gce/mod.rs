@@ -424,6 +424,7 @@ impl Configure for Gce {
     async fn host(options: &Options) -> Result<Arc<dyn Host>> {
         let instance = cloud::own_node_id(options).await?.parse()?;
         Ok(Arc::new(GceHost {
+            compute: Compute::new(options.cloud.clone()),
             instance,
             root: options.cloud.host_root.clone(),
         }))

@@ -17,7 +17,7 @@ pub use self::guest::Guest;
 use self::marks::{Mark, Marks, Pair};
 use self::recent::{Effect, Recent, Request};
 use self::view::{State, View};
-use crate::backend::{Backend, Detach, Device, Direction, Step, Wanted};
+use crate::backend::{Backend, Detach, Device, Direction, Slot, Step, Wanted};
 use crate::deadline::{Check, Deadline};
 use crate::error::{Error, Kind, Result};
 
@@ -99,14 +99,19 @@ impl<B: Backend> Attacher<B> {
 
     pub async fn unpublish(&self, job: &Job<'_, B>) -> Result<()> {
         self.await_hidden(job, Direction::Attach).await?;
-        let first = self.ask(job).await.map(|view| view.state(job.node));
+        let view = self.ask(job).await;
+        let first = view.as_ref().map(|view| view.state(job.node));
+        let is_gone = view.is_some_and(|it| it.disk.is_none() || it.slot == Slot::NoSuchNode);
         let seems_detached = first == Some(State::Detached);
         // The read may be from before another replica's attach. One of our own is waited for below.
         let answer = match seems_detached && self.recent.has(&job.request(Direction::Attach)) {
             true => Detach::NotAttached,
             false => match self.request_detach(job).await {
                 // A policy that goes by tags allows nothing on what no longer exists.
-                Err(error) if error.kind == Kind::Denied && seems_detached => Detach::NotAttached,
+                Err(error) if error.kind == Kind::Denied && seems_detached => match is_gone {
+                    true => Detach::NotAttached,
+                    false => Detach::NotListed,
+                },
                 answer => answer?,
             },
         };

@@ -9,7 +9,7 @@ use std::time::Duration;
 use tokio::time::Instant;
 
 use super::*;
-use crate::backend::{Attachment, Disk, Features, Host, NewDisk, Slot};
+use crate::backend::{Attachment, Disk, Features, Host, NewDisk};
 
 #[derive(Clone, Debug, PartialEq)]
 struct Name(String);
@@ -40,6 +40,7 @@ enum Read {
     DiskOnly,
     MachineOnly,
     Elsewhere,
+    NodeGone,
 }
 use Read::*;
 
@@ -87,7 +88,7 @@ impl Backend for Scripted {
             }]
         };
         let attachments = match self.reads.lock().unwrap()[0] {
-            Fails | Detached | MachineOnly => Vec::new(),
+            Fails | Detached | MachineOnly | NodeGone => Vec::new(),
             Attaching => attached("here", Step::Attaching { since: None }),
             Stuck => attached(
                 "here",
@@ -124,6 +125,7 @@ impl Backend for Scripted {
             Fails => Err(Kind::Denied.error("no")),
             At(path) => holds(path),
             MachineOnly => holds("/dev/new"),
+            NodeGone => Ok(Slot::NoSuchNode),
             _ => Ok(Slot::Empty),
         }
     }
@@ -462,6 +464,15 @@ async fn no_refusal_counts_as_attached_while_a_detach_is_under_way() {
         *rig.0.backend.hidden.lock().unwrap() = Some((soon, Direction::Detach, vec![Detached]));
         let error = rig.0.publish(&rig.job(&[NEW]), access).await.unwrap_err();
         assert_eq!(error.message, "out of time: the disk is not attached");
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_denied_detach_proves_nothing_while_the_disk_and_the_node_exist() {
+    for (read, expected) in [(NodeGone, Ok(())), (Detached, Err(Kind::TimedOut))] {
+        let rig = Rig::new();
+        *rig.0.backend.detach_answers.lock().unwrap() = [Err(Kind::Denied.error("no"))].into();
+        assert_eq!(rig.unpublish(&[read]).await, expected);
     }
 }
 

@@ -224,8 +224,7 @@ pub struct Device {
 pub enum Detach {
     Accepted,
     NotAttached,
-    /// No request could be made, as a read shows no such attachment. That read may be stale.
-    #[cfg_attr(not(any(feature = "gce", test)), expect(dead_code))]
+    /// No request was made or carried out, so only reads can tell. They may be stale.
     NotListed,
 }
 

@@ -261,6 +261,28 @@ async fn a_standby_is_not_fooled_by_reads_from_before_the_leaders_detach() -> Re
 
 #[tokio::test]
 #[ignore = "needs moto"]
+async fn a_refused_detach_is_proof_only_if_ec2_calls_the_volume_available() -> Result<()> {
+    let (ec2, leader, volume, instance) = scene(&[]).await?;
+    let standby = ec2.driver(&[])?.start().await?;
+    let refuse = |state| {
+        let message = format!("Volume '{volume}' is in the '{state}' state.");
+        ec2.refuse("DetachVolume", 400, "IncorrectState", &message);
+    };
+    refuse("available");
+    standby.detach(&volume, &instance).await?;
+    assert_eq!(ec2.requests("DescribeInstances").len(), 2, "no wait");
+
+    ec2.remember();
+    leader.attach(&volume, &instance).await?;
+    refuse("attaching");
+    ec2.faults().stale_reads = 6;
+    standby.detach(&volume, &instance).await?;
+    assert_eq!(ec2.attachment(&volume).await?, None);
+    Ok(())
+}
+
+#[tokio::test]
+#[ignore = "needs moto"]
 async fn in_the_wrong_region_or_account_nothing_counts_as_detached() -> Result<()> {
     const GONE: &str = "i-0123456789abcdef0";
     // Its own, since every ready Node is a witness.

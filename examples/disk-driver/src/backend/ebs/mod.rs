@@ -273,15 +273,15 @@ impl Backend for Ebs {
                 Ok(Detach::Accepted)
             }
             Err(failure) if failure.error.kind == Kind::NotFound => Ok(Detach::NotAttached),
-            Err(failure)
-                if matches!(
-                    &*failure.code,
-                    "IncorrectState" | "InvalidAttachment.NotFound"
-                ) =>
-            {
-                Ok(Detach::NotAttached)
-            }
-            Err(failure) => Err(failure.into()),
+            Err(Failure { code, error }) => match &*code {
+                "InvalidAttachment.NotFound" => Ok(Detach::NotAttached),
+                "IncorrectState" if error.message.contains("'available'") => {
+                    Ok(Detach::NotAttached)
+                }
+                // Any other state that forbids a detach may be that of an attach under way.
+                "IncorrectState" => Ok(Detach::NotListed),
+                _ => Err(error),
+            },
         }
     }
 

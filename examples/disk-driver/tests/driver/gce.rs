@@ -90,6 +90,14 @@ async fn a_disk_is_attached_under_each_handle_that_migration_makes() -> Result<(
         .attach("projects/UNSPECIFIED/zones/UNSPECIFIED/disks/data", &node)
         .await;
     assert_fails(vague, Code::FailedPrecondition, "several zones");
+
+    // The handle may mean the disk of zone b, and this one be in use through another PV.
+    driver.attach(&disk, &node).await?;
+    let vague = driver
+        .detach("projects/UNSPECIFIED/zones/UNSPECIFIED/disks/data", &node)
+        .await;
+    assert_fails(vague, Code::FailedPrecondition, "several zones");
+    assert_eq!(compute.disks_of(&node), ["data READ_WRITE"]);
     Ok(())
 }
 

@@ -122,6 +122,9 @@ pub trait Host: Send + Sync {
         Ok(())
     }
 
+    /// Has the kernel look at its disks afresh, after a device was awaited in vain. May block.
+    fn refresh(&self) {}
+
     /// What an operator should do about a device that does not appear.
     fn advice(&self) -> &'static str {
         "if the cloud shows it attached to this machine, detach it there, and the sidecar attaches it again"

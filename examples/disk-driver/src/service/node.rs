@@ -55,8 +55,17 @@ impl Node {
                     .await?
                     .map_or_else(absent, Check::Done))
             };
-            let device = deadline.poll(check).await?;
-            blocking(move || device.with_path(work)).await
+            let found = deadline.poll(check).await;
+            blocking(move || match found {
+                Ok(device) => device.with_path(work),
+                Err(error) => {
+                    if error.kind == Kind::TimedOut {
+                        host.refresh();
+                    }
+                    Err(error)
+                }
+            })
+            .await
         };
         self.locks.run(operation, key, work).await
     }

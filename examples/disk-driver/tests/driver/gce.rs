@@ -568,3 +568,24 @@ async fn a_device_name_that_someone_else_chose_counts_only_while_compute_confirm
     }
     Ok(())
 }
+
+#[tokio::test]
+async fn a_stage_that_finds_no_device_rescans_the_disks_that_are_not_mounted() -> Result<()> {
+    let (_compute, driver, disk, _) = scene_with_node().await?;
+    name_disk(&driver, "sda", "boot")?;
+    name_disk(&driver, "sdb", "left")?;
+    fs::create_dir_all(driver.path("root/sys/fs/ext4/sda1"))?;
+    let staging = driver.staging(&disk, mount("", &[]));
+    assert_fails(
+        driver.stage(&staging).await,
+        Code::DeadlineExceeded,
+        "no device here",
+    );
+    let rescan =
+        |disk| fs::read_to_string(driver.path(&format!("root/sys/block/{disk}/device/rescan")));
+    assert_eq!(
+        ["sda", "sdb"].map(|it| rescan(it).ok()),
+        [None, Some("1".into())]
+    );
+    Ok(())
+}

@@ -4,7 +4,7 @@
 //! the next disk that gets the device's name.
 
 use std::fs;
-use std::io::ErrorKind;
+use std::io::{self, ErrorKind};
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
@@ -31,6 +31,13 @@ pub struct GceHost {
 }
 
 impl GceHost {
+    fn names_in(&self, folder: &str) -> io::Result<Vec<String>> {
+        let entries = fs::read_dir(self.root.join(folder))?;
+        Ok(entries
+            .filter_map(|it| it.ok()?.file_name().into_string().ok())
+            .collect())
+    }
+
     /// The name under which this disk of the kernel's was attached, if it is a persistent disk.
     fn device_name(&self, disk: &str) -> Result<Option<String>> {
         let device = self.root.join("sys/block").join(disk).join("device");
@@ -113,9 +120,10 @@ impl Host for GceHost {
 
     fn find(&self, wanted: &Wanted) -> Result<Option<PathBuf>> {
         let name = wanted_name(wanted)?;
-        let disks = fs::read_dir(self.root.join("sys/block"))
-            .or_fail(Kind::Internal, "list the block devices")?;
-        for disk in disks.filter_map(|disk| disk.ok()?.file_name().into_string().ok()) {
+        for disk in self
+            .names_in("sys/block")
+            .or_fail(Kind::Internal, "list the block devices")?
+        {
             let is_it = || -> Result<bool> { Ok(self.device_name(&disk)?.as_ref() == Some(&name)) };
             if is_it()? && self.ask_again(&disk).and_then(|()| is_it())? {
                 let device = with_partition(&disk, wanted.partition);
@@ -123,6 +131,21 @@ impl Host for GceHost {
             }
         }
         Ok(None)
+    }
+
+    fn refresh(&self) {
+        let names_in = |folder| self.names_in(folder).unwrap_or_default();
+        // A new mount of a mounted device would show the file system of the disk that has left.
+        let mounted = ["sys/fs/ext4", "sys/fs/xfs"].map(names_in).concat();
+        for disk in names_in("sys/block") {
+            let is_on_it = |it: &String| it.trim_end_matches(|c: char| c.is_ascii_digit()) == disk;
+            if !mounted.iter().any(is_on_it)
+                && let Ok(Some(_)) = self.device_name(&disk)
+                && let Err(error) = self.ask_again(&disk)
+            {
+                tracing::warn!(%error, "a disk may still show an old name");
+            }
+        }
     }
 
     /// A name such as `persistent-disk-1` may have passed to another disk since Publish.

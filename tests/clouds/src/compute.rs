@@ -21,6 +21,7 @@ const PAGE: usize = 2;
 pub type Refusal = (u16, &'static str, String);
 
 /// One request and its reply.
+#[derive(Clone)]
 pub struct Exchange {
     pub method: Method,
     pub path: String,
@@ -47,6 +48,8 @@ pub struct Cloud {
     pub traffic: Vec<Exchange>,
     pub machines: Option<Arc<dyn Machines>>,
     running: VecDeque<(String, Change)>,
+    /// The operation that each `requestId` began.
+    begun: Map,
 }
 
 enum Change {
@@ -177,7 +180,33 @@ async fn serve(
 }
 
 impl Cloud {
+    /// Lets the first POST that got no reply arrive after all. Returns its operation.
+    pub fn deliver_late(&mut self) -> Option<Value> {
+        let is_lost = |it: &&Exchange| it.method == Method::POST && it.reply.is_none();
+        let request = self.traffic.iter().find(is_lost)?.clone();
+        let reply = self.answer(&request).ok();
+        self.traffic.push(Exchange {
+            reply: reply.clone(),
+            ..request
+        });
+        reply
+    }
+
+    /// A repeated `requestId` gets the first request's operation, even if that is done.
     fn answer(&mut self, request: &Exchange) -> Result<Value, Refusal> {
+        let Some(id) = request.query.get("requestId") else {
+            return self.carry_out(request);
+        };
+        if let Some(operation) = self.begun.get(id) {
+            return self.get(operation).cloned();
+        }
+        let operation = self.carry_out(request)?;
+        let path = text(&operation["selfLink"]).trim_start_matches(LINKS);
+        self.begun.insert(id.clone(), path.into());
+        Ok(operation)
+    }
+
+    fn carry_out(&mut self, request: &Exchange) -> Result<Value, Refusal> {
         let Exchange {
             method,
             path,

@@ -366,6 +366,44 @@ async fn the_tries_of_one_request_share_an_id_that_no_other_has() -> Result<()> 
 }
 
 #[tokio::test]
+async fn a_try_that_arrives_after_the_detach_undoes_nothing() -> Result<()> {
+    let (compute, driver, disk, node) = scene().await?;
+    compute.cloud().unanswered_posts = 1;
+    driver.attach(&disk, &node).await?;
+    driver.detach(&disk, &node).await?;
+    let operation = compute.cloud().deliver_late().context("none is lost")?;
+    compute.cloud().finish_operations();
+    assert_eq!(operation["status"], "DONE");
+    assert!(compute.disks_of(&node).is_empty());
+    Ok(())
+}
+
+#[tokio::test]
+async fn a_lost_attach_that_arrives_during_unpublish_is_undone() -> Result<()> {
+    let (compute, driver, disk, node) = scene().await?;
+    compute.cloud().unanswered_posts = usize::MAX;
+    assert_fails(
+        driver.attach(&disk, &node).await,
+        Code::Unavailable,
+        "no answer",
+    );
+    compute.cloud().unanswered_posts = 0;
+    let lists = compute.requests("/operations");
+    let arrive = async {
+        let has_looked = async || Ok(compute.requests("/operations") > lists);
+        testbed::until("Unpublish has seen no operation", has_looked).await?;
+        compute.cloud().deliver_late().context("none is lost")
+    };
+    let (detached, arrived) = tokio::join!(driver.detach(&disk, &node), arrive);
+    arrived?;
+    detached?;
+    compute.cloud().finish_operations();
+    assert_eq!(compute.requests("detachDisk"), 1);
+    assert!(compute.disks_of(&node).is_empty());
+    Ok(())
+}
+
+#[tokio::test]
 async fn readers_are_attached_and_detached_side_by_side() -> Result<()> {
     let (compute, driver, disk, one) = scene().await?;
     let two = compute.new_instance("a", "two");

@@ -35,9 +35,9 @@ impl Drift {
         }
         self.is_listing = true;
         let mut search = Search::new(&cx.cache, |name| tasks.progress(name));
-        tasks
-            .failing()
-            .for_each(|name| search.add_failing(&cx.cache, name));
+        for name in tasks.failing() {
+            search.add_failing(&cx.cache, name);
+        }
         cx.effects.push_back(Effect::ListVolumes(search));
     }
 

@@ -51,7 +51,7 @@ impl Tasks {
     }
 
     /// Those that back off after a failure of their own.
-    pub fn failing(&self) -> impl Iterator<Item = &Name> {
+    pub fn failing(&self) -> BTreeSet<&Name> {
         let is_failing = |task: &Task| {
             matches!(
                 task.retry.reason(),
@@ -62,6 +62,7 @@ impl Tasks {
             .iter()
             .filter(move |(_, task)| is_failing(task))
             .map(|(name, _)| name)
+            .collect()
     }
 
     /// Whether a result of the driver's waits for the API server.

@@ -147,11 +147,13 @@ impl Lab {
     pub async fn ensure_nothing_crashed(&self) -> Result<()> {
         // A panic, an abort and a bad address. A `kill -9` and a power cut have other codes.
         const CRASHES: [i64; 3] = [101, 134, 139];
+        let is_crash = |end: &&Value| {
+            CRASHES.iter().any(|code| end["exitCode"] == *code) || end["reason"] == "OOMKilled"
+        };
         for pod in self.api.list("/api/v1/pods").await? {
             for container in items(&pod["status"]["containerStatuses"]) {
-                let end = &container["lastState"]["terminated"];
-                let crashed = CRASHES.iter().any(|code| end["exitCode"] == *code);
-                if crashed || end["reason"] == "OOMKilled" {
+                let ends = ["state", "lastState"].map(|it| &container[it]["terminated"]);
+                if let Some(end) = ends.into_iter().find(is_crash) {
                     bail!(
                         "{} of {}: {end}",
                         container["name"],

@@ -39,6 +39,7 @@ pub fn absence(host: &dyn Host, wanted: &Wanted) -> String {
 /// a detach between the probe and `mkfs` cannot put another volume under it.
 pub struct Pinned {
     path: PathBuf,
+    is_staged: bool,
     _open: File,
 }
 
@@ -48,16 +49,17 @@ impl Pinned {
     }
 }
 
-pub async fn pin(host: &Arc<dyn Host>, wanted: &Wanted) -> Result<Option<Pinned>> {
-    let pinned = open(host, wanted).await?;
-    if let Some(Pinned { path, .. }) = &pinned {
-        host.confirm(wanted, path).await?;
+pub async fn pin(host: &Arc<dyn Host>, wanted: &Wanted, staged: &Path) -> Result<Option<Pinned>> {
+    let pinned = open(host, wanted, staged).await?;
+    // The volume's own mount has held the device's name just as well, so the cloud need not be asked.
+    if let Some(pinned) = pinned.as_ref().filter(|it| !it.is_staged) {
+        host.confirm(wanted, &pinned.path).await?;
     }
     Ok(pinned)
 }
 
-async fn open(host: &Arc<dyn Host>, wanted: &Wanted) -> Result<Option<Pinned>> {
-    let (host, wanted) = (host.clone(), wanted.clone());
+async fn open(host: &Arc<dyn Host>, wanted: &Wanted, staged: &Path) -> Result<Option<Pinned>> {
+    let (host, wanted, staged) = (host.clone(), wanted.clone(), staged.to_owned());
     blocking(move || {
         let Some(path) = host.find(&wanted)? else {
             return Ok(None);
@@ -68,7 +70,11 @@ async fn open(host: &Arc<dyn Host>, wanted: &Wanted) -> Result<Option<Pinned>> {
             return Ok(None);
         }
         let _open = open.or_fail(Kind::Transient, format_args!("open {}", path.display()))?;
-        Ok(Some(Pinned { path, _open }))
+        Ok(Some(Pinned {
+            is_staged: mounts::is_staged(&path, &staged),
+            path,
+            _open,
+        }))
     })
     .await
 }

@@ -61,6 +61,11 @@ pub fn inspect(path: &Path) -> Result<Option<Mounted>> {
     }))
 }
 
+/// Whether `path` is known to be a mount of `device`.
+pub fn is_staged(device: &Path, path: &Path) -> bool {
+    matches!((inspect(path), device::number(device)), (Ok(Some(it)), Ok(number)) if it.device == number)
+}
+
 /// Mounts the file system of `device` on `path`, once. A blank device is formatted first.
 pub fn stage(
     device: &Path,
@@ -84,7 +89,12 @@ pub fn stage(
                 _ => error,
             });
     }
-    let file_system = filesystem::ensure(device, wanted, read_only || mark_of(path).exists())?;
+    let was_staged = mark_of(path).exists();
+    // A new mount would share the live file system, which may be that of a disk that has left.
+    if !was_staged {
+        ensure_unused(device)?;
+    }
+    let file_system = filesystem::ensure(device, wanted, read_only || was_staged)?;
     let device_is_read_only = device::is_read_only(device)?;
     if !read_only && !device_is_read_only {
         filesystem::preen(device, file_system)?;
@@ -150,12 +160,19 @@ pub fn unstage(path: &Path) -> Result<()> {
         marked_device(path)?
     };
     unmount_and_remove(path)?;
-    match device.and_then(device::path) {
-        Some(device) if device::is_in_use(&device)? => Err(Kind::Refused.error(format!(
+    if let Some(device) = device.and_then(device::path) {
+        ensure_unused(&device)?;
+    }
+    unmark(path)
+}
+
+fn ensure_unused(device: &Path) -> Result<()> {
+    match device::is_in_use(device)? {
+        true => Err(Kind::Refused.error(format!(
             "{} is still in use; look for its mount in /proc/*/mountinfo, and end that process",
             device.display()
         ))),
-        _ => unmark(path),
+        false => Ok(()),
     }
 }
 

@@ -38,26 +38,27 @@ impl Node {
         }
     }
 
-    /// Holds the volume, waits for its device, and runs `work` on that to the end.
+    /// Holds the volume, waits for its device, and runs `work` on that and `staged` to the end.
     async fn with_device(
         &self,
         operation: &'static str,
         wanted: Wanted,
+        staged: PathBuf,
         deadline: Deadline,
-        work: impl FnOnce(&Path) -> Result<()> + Send + 'static,
+        work: impl FnOnce(&Path, &Path) -> Result<()> + Send + 'static,
     ) -> Result<()> {
         let (host, key) = (self.host.clone(), wanted.volume_id.clone());
         let deadline = deadline.at_most(self.device_timeout);
         let work = async move {
             let check = || async {
                 let absent = || Check::Pending(host::absence(&*host, &wanted));
-                Ok(host::pin(&host, &wanted)
+                Ok(host::pin(&host, &wanted, &staged)
                     .await?
                     .map_or_else(absent, Check::Done))
             };
             let found = deadline.poll(check).await;
             blocking(move || match found {
-                Ok(device) => device.with_path(work),
+                Ok(device) => device.with_path(|device| work(device, &staged)),
                 Err(error) => {
                     if error.kind == Kind::TimedOut {
                         host.refresh();
@@ -87,17 +88,18 @@ impl node_server::Node for Node {
         let capability = Capability::parse(request.volume_capability.as_ref())?;
         let read_only = is_read_only(&capability, &request.publish_context);
         let host = self.host.clone();
-        let stage = move |device: &Path| match capability.form {
+        let stage = move |device: &Path, path: &Path| match capability.form {
             Form::Block => Ok(()),
             Form::Mount {
                 file_system,
                 options,
             } => {
-                mounts::drop_if_dead(&*host, &path)?;
-                mounts::stage(device, &path, file_system, &options, read_only)
+                mounts::drop_if_dead(&*host, path)?;
+                mounts::stage(device, path, file_system, &options, read_only)
             }
         };
-        self.with_device("stage", wanted, deadline, stage).await?;
+        self.with_device("stage", wanted, path, deadline, stage)
+            .await?;
         Ok(Response::new(NodeStageVolumeResponse {}))
     }
 
@@ -128,20 +130,20 @@ impl node_server::Node for Node {
         let staged = mount_path("staging_target_path", &request.staging_target_path)?;
         let is_staged_read_only = is_read_only(&capability, &request.publish_context);
         let (read_only, host) = (request.readonly || is_staged_read_only, self.host.clone());
-        let publish = move |device: &Path| match capability.form {
+        let publish = move |device: &Path, staged: &Path| match capability.form {
             Form::Block => mounts::publish_raw(device, &target, read_only),
             Form::Mount {
                 file_system,
                 options,
             } => {
                 // The kubelet sends no second Stage for a volume that it takes for staged.
-                if mounts::drop_if_dead(&*host, &staged)? {
-                    mounts::stage(device, &staged, file_system, &options, is_staged_read_only)?;
+                if mounts::drop_if_dead(&*host, staged)? {
+                    mounts::stage(device, staged, file_system, &options, is_staged_read_only)?;
                 }
-                mounts::publish_staged(device, &staged, &target, read_only)
+                mounts::publish_staged(device, staged, &target, read_only)
             }
         };
-        self.with_device("node publish", wanted, deadline, publish)
+        self.with_device("node publish", wanted, staged, deadline, publish)
             .await?;
         Ok(Response::new(NodePublishVolumeResponse {}))
     }

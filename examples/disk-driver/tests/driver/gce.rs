@@ -602,17 +602,67 @@ async fn a_device_name_that_someone_else_chose_counts_only_while_compute_confirm
     );
     assert_eq!(rig::run("wipefs", &[&device])?, "");
     for handle in [&disk, "projects/UNSPECIFIED/zones/UNSPECIFIED/disks/data"] {
+        driver
+            .unstage(&driver.staging(handle, mount("", &[])))
+            .await?;
         assert_eq!(rig::mounts(&stage(handle).await?)?.len(), 1);
     }
+    compute.cloud().traffic.clear();
+    stage(&disk).await?;
+    assert!(
+        compute.cloud().traffic.is_empty(),
+        "a staged volume needs no credentials"
+    );
     Ok(())
 }
 
 #[tokio::test]
-async fn a_stage_that_finds_no_device_rescans_the_disks_that_are_not_mounted() -> Result<()> {
+#[ignore = "needs root and loop"]
+async fn a_regional_volume_does_not_take_the_device_of_its_zonal_namesake() -> Result<()> {
+    let (compute, driver, disk, node) = scene_with_node().await?;
+    let device = rig::plug(&driver, "root/dev/sdb")?;
+    name_disk(&driver, "sdb", "data")?;
+    compute.cloud().attach_as(&node, &disk, "data").unwrap();
+    let mut staging = driver.staging("projects/p/regions/us-east1/disks/data", mount("", &[]));
+    let path = "/dev/disk/by-id/google-data".into();
+    staging.publish_context.insert("devicePath".into(), path);
+    assert_fails(
+        driver.stage(&staging).await,
+        Code::DeadlineExceeded,
+        "Compute does not show",
+    );
+    assert_eq!(rig::run("wipefs", &[&device])?, "");
+    Ok(())
+}
+
+#[tokio::test]
+#[ignore = "needs root and loop"]
+async fn a_disk_is_not_staged_while_its_device_has_the_file_system_of_another() -> Result<()> {
+    let (compute, driver, disk, _) = scene_with_node().await?;
+    rig::plug(&driver, "root/dev/sdb")?;
+    name_disk(&driver, "sdb", "data")?;
+    let old = driver.staging(&disk, mount("", &[]));
+    driver.stage(&old).await?;
+
+    // The kernel has missed a change of disks, and a rescan shows the new one's name.
+    name_disk(&driver, "sdb", "next")?;
+    let mut next = driver.staging(&compute.new_disk("a", "next"), mount("", &[]));
+    next.staging_target_path += "-next";
+    assert_fails(
+        driver.stage(&next).await,
+        Code::FailedPrecondition,
+        "still in use",
+    );
+    driver.unstage(&old).await?;
+    assert_eq!(rig::mounts(&driver.stage(&next).await?)?.len(), 1);
+    Ok(())
+}
+
+#[tokio::test]
+async fn a_stage_that_finds_no_device_rescans_every_disk() -> Result<()> {
     let (_compute, driver, disk, _) = scene_with_node().await?;
     name_disk(&driver, "sda", "boot")?;
     name_disk(&driver, "sdb", "left")?;
-    fs::create_dir_all(driver.path("root/sys/fs/ext4/sda1"))?;
     let staging = driver.staging(&disk, mount("", &[]));
     assert_fails(
         driver.stage(&staging).await,
@@ -623,7 +673,7 @@ async fn a_stage_that_finds_no_device_rescans_the_disks_that_are_not_mounted() -
         |disk| fs::read_to_string(driver.path(&format!("root/sys/block/{disk}/device/rescan")));
     assert_eq!(
         ["sda", "sdb"].map(|it| rescan(it).ok()),
-        [None, Some("1".into())]
+        [Some("1".into()), Some("1".into())]
     );
     Ok(())
 }

@@ -31,8 +31,9 @@ pub struct GceHost {
 }
 
 impl GceHost {
-    fn names_in(&self, folder: &str) -> io::Result<Vec<String>> {
-        let entries = fs::read_dir(self.root.join(folder))?;
+    /// The kernel's names of this machine's disks.
+    fn disks(&self) -> io::Result<Vec<String>> {
+        let entries = fs::read_dir(self.root.join("sys/block"))?;
         Ok(entries
             .filter_map(|it| it.ok()?.file_name().into_string().ok())
             .collect())
@@ -121,7 +122,7 @@ impl Host for GceHost {
     fn find(&self, wanted: &Wanted) -> Result<Option<PathBuf>> {
         let name = wanted_name(wanted)?;
         for disk in self
-            .names_in("sys/block")
+            .disks()
             .or_fail(Kind::Internal, "list the block devices")?
         {
             let is_it = || -> Result<bool> { Ok(self.device_name(&disk)?.as_ref() == Some(&name)) };
@@ -134,13 +135,8 @@ impl Host for GceHost {
     }
 
     fn refresh(&self) {
-        let names_in = |folder| self.names_in(folder).unwrap_or_default();
-        // A new mount of a mounted device would show the file system of the disk that has left.
-        let mounted = ["sys/fs/ext4", "sys/fs/xfs"].map(names_in).concat();
-        for disk in names_in("sys/block") {
-            let is_on_it = |it: &String| it.trim_end_matches(|c: char| c.is_ascii_digit()) == disk;
-            if !mounted.iter().any(is_on_it)
-                && let Ok(Some(_)) = self.device_name(&disk)
+        for disk in self.disks().unwrap_or_default() {
+            if let Ok(Some(_)) = self.device_name(&disk)
                 && let Err(error) = self.ask_again(&disk)
             {
                 tracing::warn!(%error, "a disk may still show an old name");
@@ -151,7 +147,7 @@ impl Host for GceHost {
     /// A name such as `persistent-disk-1` may have passed to another disk since Publish.
     async fn confirm(&self, wanted: &Wanted, _device: &Path) -> Result<()> {
         let (volume, name): (DiskId, _) = (wanted.volume_id.parse()?, wanted_name(wanted)?);
-        if name.trim_end_matches("_regional") == volume.name {
+        if volume.owns(&name) {
             return Ok(());
         }
         let reply = self

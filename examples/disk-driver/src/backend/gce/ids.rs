@@ -37,12 +37,22 @@ impl DiskId {
         }
     }
 
+    /// Whether we would attach it under that name. With no place, it may be zonal or regional.
+    pub fn owns(&self, device_name: &str) -> bool {
+        let name = device_name.strip_suffix("_regional").unwrap_or(device_name);
+        device_name == self.device_name() || (self.lacks_place() && name == self.name)
+    }
+
+    fn lacks_place(&self) -> bool {
+        let (Place::Zone(place) | Place::Region(place)) = &self.place;
+        place == UNSPECIFIED
+    }
+
     /// Whether `disk` agrees with every part that this handle specifies.
     pub fn fits(&self, disk: &Self) -> bool {
-        let (Place::Zone(place) | Place::Region(place)) = &self.place;
         self.name == disk.name
             && (self.project == UNSPECIFIED || self.project == disk.project)
-            && (place == UNSPECIFIED || self.place == disk.place)
+            && (self.lacks_place() || self.place == disk.place)
     }
 }
 
